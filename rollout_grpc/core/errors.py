@@ -1,0 +1,41 @@
+"""The one family of exceptions. Each keeps its type and its text across the wire."""
+
+
+class RolloutError(Exception):
+    """The base of every error that the server or the client raises."""
+
+
+class InvalidRequestError(RolloutError, ValueError):
+    """The request is wrong, and would be wrong again."""
+
+
+class CorruptUpdateError(RolloutError):
+    """An update's bytes were damaged or lost on the way. The served weights are unchanged."""
+
+
+class ConflictError(RolloutError):
+    """Another update is under way. The served weights are unchanged."""
+
+
+class PreconditionError(RolloutError):
+    """The request is well formed, but the server is not in the state that it needs."""
+
+
+class OverloadedError(RolloutError):
+    """The server has no room for the request now."""
+
+
+class UnavailableError(RolloutError, ConnectionError):
+    """The server cannot be reached, or is stopping."""
+
+
+class DeadlineExceededError(RolloutError, TimeoutError):
+    """The call did not end in time."""
+
+
+class ServerError(RolloutError):
+    """The server failed while it worked on a valid request."""
+
+
+class StartupError(RolloutError):
+    """The server cannot start with this model or these options."""

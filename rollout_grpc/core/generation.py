@@ -1,0 +1,107 @@
+"""What a caller asks of `Generate`, and what comes back."""
+
+import enum
+from dataclasses import dataclass
+
+from rollout_grpc.core.checks import check_count, check_real, check_token_ids
+from rollout_grpc.core.errors import InvalidRequestError
+
+
+@dataclass(frozen=True, slots=True)
+class ChatMessage:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """How tokens are drawn: penalty, temperature, min-p, top-k, top-p. The defaults are neutral."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_count("max_tokens", self.max_tokens, low=1)
+        if self.seed is not None:
+            check_count("seed", self.seed, bits=64)
+        check_count("top_k", self.top_k, low=-1, bits=31)
+        check_real("temperature", self.temperature)
+        check_real("top_p", self.top_p, allow_zero=False, high=1)
+        check_real("min_p", self.min_p, high=1)
+        check_real("repetition_penalty", self.repetition_penalty, allow_zero=False)
+        check_token_ids("stop_token_ids", self.stop_token_ids)
+        if "" in self.stop:
+            raise InvalidRequestError("stop holds an empty string, which every text contains.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerateRequest:
+    """Exactly one of `prompt_token_ids`, `prompt` and `messages` is given."""
+
+    prompt_token_ids: tuple[int, ...] = ()
+    prompt: str = ""
+    messages: tuple[ChatMessage, ...] = ()
+    sampling: SamplingParams = SamplingParams()
+    n: int = 1
+    top_logprobs: int = 0
+    return_sampling_mask: bool = False
+    min_policy_version: int = 0
+    stream: bool = False
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("prompt_token_ids", "prompt", "messages") if getattr(self, name)]
+        if not given:
+            raise InvalidRequestError(
+                "The prompt is empty: it has 0 tokens, and needs at least 1. "
+                "Set prompt_token_ids, prompt or messages."
+            )
+        if len(given) > 1:
+            raise InvalidRequestError(f"Set only one of {' and '.join(given)}.")
+        check_token_ids("prompt_token_ids", self.prompt_token_ids)
+        check_count("n", self.n, low=1)
+        check_count("top_logprobs", self.top_logprobs)
+        check_count("min_policy_version", self.min_policy_version, bits=64)
+
+
+class FinishReason(enum.StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"
+
+
+@dataclass(frozen=True, slots=True)
+class TopLogprobs:
+    """The most likely tokens at one position, most likely first."""
+
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One completion or, while streaming, a piece of one. Pieces with one `index` concatenate.
+
+    `logprobs` and `policy_versions` have one entry per token. So have `top_logprobs` and
+    `sampling_masks` if they were asked for; an empty mask means the whole vocabulary.
+    `finish_reason` and the two prompt counts are set on a sample's last piece.
+    """
+
+    index: int = 0
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    policy_versions: tuple[int, ...] = ()
+    top_logprobs: tuple[TopLogprobs, ...] = ()
+    sampling_masks: tuple[tuple[int, ...], ...] = ()
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0

@@ -1,0 +1,1 @@
+"""The one thread that owns the model, and the async interface to it."""

@@ -1,0 +1,27 @@
+"""What the operator chooses about an engine."""
+
+from dataclasses import dataclass
+
+from rollout_grpc.core.weights import DType
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOptions:
+    """`None` lets the engine choose from the model and the machine."""
+
+    model: str = DEFAULT_MODEL
+    dtype: DType | None = None
+    device: str | None = None
+    threads: int | None = None
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    max_sequences: int = 256
+    """The most sequences that run at once."""
+    max_step_tokens: int = 512
+    """The most tokens in one forward pass. Longer prompts are prefilled in chunks."""
+    portable: bool = False
+    """Use torch's public operators alone."""
+    deterministic: bool = False
+    """Refuse any route whose result depends on the rest of the batch."""
