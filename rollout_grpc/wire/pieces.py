@@ -1,0 +1,19 @@
+"""Where to cut a long reply into messages."""
+
+from collections.abc import Iterable, Iterator
+
+# About 300 KB. That is far below gRPC's limit of 4 MiB so that converting one message holds an
+# event loop for only a millisecond or two.
+PIECE_NUMBERS = 1 << 15
+
+
+def spans(sizes: Iterable[int]) -> Iterator[slice]:
+    """Groups consecutive items, of `sizes` numbers each, into one or more messages."""
+    start = end = total = 0
+    for size in sizes:
+        if total and total + size > PIECE_NUMBERS:
+            yield slice(start, end)
+            start, total = end, 0
+        end += 1
+        total += size
+    yield slice(start, end)
