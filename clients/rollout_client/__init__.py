@@ -1,0 +1,45 @@
+"""The typed client of a rollout_grpc server. Importing it imports neither torch nor transformers."""
+
+from rollout_client.async_client import AsyncRolloutClient
+from rollout_client.calls import GenerateOptions, join_samples
+from rollout_client.client import RolloutClient
+from rollout_grpc.core.errors import (
+    ConflictError,
+    CorruptUpdateError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+    PreconditionError,
+    RolloutError,
+    ServerError,
+    UnavailableError,
+)
+from rollout_grpc.core.generation import ChatMessage, FinishReason, Sample, TopLogprobs
+from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.scoring import ScoredPosition, Scores
+from rollout_grpc.core.weights import DType, InFlight
+
+__all__ = [
+    "AsyncRolloutClient",
+    "ChatMessage",
+    "ConflictError",
+    "CorruptUpdateError",
+    "DType",
+    "DeadlineExceededError",
+    "FinishReason",
+    "GenerateOptions",
+    "InFlight",
+    "InvalidRequestError",
+    "OverloadedError",
+    "PreconditionError",
+    "RolloutClient",
+    "RolloutError",
+    "Sample",
+    "ScoredPosition",
+    "Scores",
+    "ServerError",
+    "ServerInfo",
+    "TopLogprobs",
+    "UnavailableError",
+    "join_samples",
+]

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import grpc
@@ -13,6 +14,9 @@ from rollout_grpc.core.checks import check_count, check_real
 from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceStub
 from rollout_grpc.wire.channel_options import CHANNEL_OPTIONS
 from rollout_grpc.wire.statuses import error_from_status
+
+if TYPE_CHECKING:
+    from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceAsyncStub
 
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_RETRIES = 4
@@ -38,7 +42,9 @@ class Connection:
         self._closed = False
         self._channel: grpc.Channel | None = None
         self._stub: RolloutServiceStub | None = None
-        self._aio_channels: dict[asyncio.AbstractEventLoop, grpc.aio.Channel] = {}
+        self._aio: dict[
+            asyncio.AbstractEventLoop, tuple[grpc.aio.Channel, RolloutServiceAsyncStub]
+        ] = {}
 
     def __getstate__(self) -> tuple[str, float, int]:
         return self.address, self.timeout, self.retries
@@ -63,16 +69,16 @@ class Connection:
         return self._stub
 
     @property
-    def aio_channel(self) -> grpc.aio.Channel:
-        """The running loop's channel. One made on another loop would hang."""
+    def aio_stub(self) -> "RolloutServiceAsyncStub":
+        """A stub on the running loop's channel. One made on another loop would hang."""
         loop = asyncio.get_running_loop()
         with self._lock:
             self.check_open()
-            if loop not in self._aio_channels:
-                live = {old: c for old, c in self._aio_channels.items() if not old.is_closed()}
-                live[loop] = grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS)
-                self._aio_channels = live
-            return self._aio_channels[loop]
+            if loop not in self._aio:
+                self._aio = {old: pair for old, pair in self._aio.items() if not old.is_closed()}
+                channel = grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS)
+                self._aio[loop] = channel, RolloutServiceStub(channel)
+            return self._aio[loop][1]
 
     @property
     def _target(self) -> str:
@@ -130,9 +136,9 @@ class Connection:
     async def aclose(self) -> None:
         """Cancels the running loop's calls too."""
         self.close()
-        channels, self._aio_channels = self._aio_channels, {}
-        if channel := channels.get(asyncio.get_running_loop()):
-            await channel.close(None)
+        opened, self._aio = self._aio, {}
+        if pair := opened.get(asyncio.get_running_loop()):
+            await pair[0].close(None)
 
 
 def _check_timeout(timeout: float) -> None:

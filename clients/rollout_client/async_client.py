@@ -1,0 +1,162 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
+from typing import Self, TypeVar, Unpack
+
+import grpc
+
+from rollout_client import calls
+from rollout_client.address import DEFAULT_ADDRESS
+from rollout_client.calls import GenerateOptions
+from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.prompts import Prompt, TokenIds
+from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_grpc.core.generation import Sample
+from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.scoring import Scores
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.generation import sample_from_message
+from rollout_grpc.wire.info import info_from_message
+from rollout_grpc.wire.scoring import scores_from_message
+
+_Request = TypeVar("_Request")
+_Reply = TypeVar("_Reply")
+_Value = TypeVar("_Value")
+
+
+class AsyncRolloutClient:
+    """`RolloutClient` for asyncio. Cancelling a task cancels its call on the server.
+
+    It may be made outside a loop, and used on several.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._connection = Connection(address, timeout=timeout, retries=retries)
+
+    @property
+    def address(self) -> str:
+        return self._connection.address
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> tuple[Sample, ...]:
+        """Samples `n` completions of one prompt: token ids, text or chat messages."""
+        request = calls.generate_message(prompt, options, stream=False)
+        attempts = Attempts(self._connection, timeout, "sampling")
+        pieces = self._read(
+            self._connection.aio_stub.Generate, request, sample_from_message, attempts
+        )
+        return calls.join_samples([piece async for piece in pieces])
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[Sample, None]:
+        """Like `generate`, but yields pieces as they are sampled. Closing it stops the samples."""
+        request = calls.generate_message(prompt, options, stream=True)
+        attempts = Attempts(self._connection, timeout, "sampling")
+        method = self._connection.aio_stub.Generate
+        return self._read(method, request, sample_from_message, attempts, live=True)
+
+    async def score_top_k(
+        self,
+        token_ids: TokenIds,
+        *,
+        k: int = 0,
+        start: int = 1,
+        temperature: float = 1.0,
+        min_policy_version: int = 0,
+        timeout: float | None = None,
+    ) -> Scores:
+        """Scores each token from `start` on, and lists the `k` most likely ones in its place."""
+        request = calls.score_message(token_ids, k, start, temperature, min_policy_version)
+        attempts = Attempts(self._connection, timeout, "scoring")
+        pieces = self._read(
+            self._connection.aio_stub.ScoreTopK, request, scores_from_message, attempts
+        )
+        return calls.join_scores([piece async for piece in pieces])
+
+    async def info(self, *, timeout: float | None = None) -> ServerInfo:
+        """The served model, the server's limits and its load."""
+        return await self._info(Attempts(self._connection, timeout, "describing itself"))
+
+    async def wait_until_ready(self, timeout: float | None = None) -> ServerInfo:
+        """Waits until the server is there and has loaded its model."""
+        return await self._info(ReadyAttempts(self._connection, timeout))
+
+    async def close(self) -> None:
+        """Cancels the calls that are under way, and disconnects."""
+        await self._connection.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.address!r})"
+
+    async def _info(self, attempts: Attempts) -> ServerInfo:
+        while True:
+            try:
+                with self._closing_is_an_error():
+                    reply = await self._connection.aio_stub.GetServerInfo(
+                        pb.GetServerInfoRequest(),
+                        timeout=attempts.remaining(),
+                        metadata=self._connection.metadata,
+                    )
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+            else:
+                return info_from_message(reply)
+
+    async def _read(
+        self,
+        method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Reply]",
+        request: _Request,
+        convert: Callable[[_Reply], _Value],
+        attempts: Attempts,
+        *,
+        live: bool = False,
+    ) -> AsyncGenerator[_Value, None]:
+        """Unless `live`, replies are held until the call has ended, so any failure can retry."""
+        delivered = False
+        while True:
+            self._connection.check_open()
+            call = method(request, timeout=attempts.remaining(), metadata=self._connection.metadata)
+            held = []
+            try:
+                with self._closing_is_an_error():
+                    async for reply in call:
+                        if live:
+                            delivered = True
+                            yield convert(reply)
+                        else:
+                            held.append(convert(reply))
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error, delivered=delivered))
+            else:
+                for value in held:
+                    yield value
+                return
+            finally:
+                call.cancel()
+
+    @contextmanager
+    def _closing_is_an_error(self) -> Iterator[None]:
+        """Closing a channel raises CancelledError in tasks that nobody cancelled."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task is not None and not task.cancelling():
+                self._connection.check_open()
+            raise

@@ -1,0 +1,98 @@
+"""What the blocking and the async client share: arguments to messages, and pieces to results."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from itertools import chain
+from typing import Any, TypedDict
+
+from rollout_client.prompts import Prompt, TokenIds, as_text, as_token_ids, prompt_fields
+from rollout_grpc.core.generation import GenerateRequest, Sample, SamplingParams
+from rollout_grpc.core.scoring import ScoreRequest, Scores
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.generation import generate_request_to_message
+from rollout_grpc.wire.scoring import score_request_to_message
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The options of `generate` and `stream`. One that is left out, or None, is neutral."""
+
+    n: int | None
+    """The number of samples. Default 1."""
+    max_tokens: int | None
+    """Default: as many as the context has room for."""
+    temperature: float | None
+    """At 0 the most likely token is taken, and logprobs are those of temperature 1."""
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    """A sample's random draws depend on the seed, its index and its position alone."""
+    stop_token_ids: TokenIds | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+    """Also return this many of the most likely tokens at each position."""
+    return_sampling_mask: bool | None
+    """Also return the tokens that survived top-k, top-p and min-p at each position."""
+    min_policy_version: int | None
+    """Wait, within the timeout, until the served policy is at least this version."""
+
+
+_SAMPLING_OPTIONS = frozenset(field.name for field in fields(SamplingParams))
+_PER_TOKEN = ("token_ids", "logprobs", "policy_versions", "top_logprobs", "sampling_masks")
+
+
+def generate_message(
+    prompt: Prompt, options: GenerateOptions, *, stream: bool
+) -> pb.GenerateRequest:
+    if unknown := options.keys() - GenerateOptions.__optional_keys__:
+        known = ", ".join(GenerateOptions.__annotations__)
+        raise TypeError(f"There is no option {min(unknown)!r}. The options are {known}, timeout.")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if "stop_token_ids" in given:
+        given["stop_token_ids"] = as_token_ids("stop_token_ids", given["stop_token_ids"])
+    if "stop" in given:
+        stop = given["stop"]
+        several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
+        given["stop"] = tuple(as_text("stop", text) for text in (stop if several else [stop]))
+    sampling = SamplingParams(**{name: given.pop(name) for name in _SAMPLING_OPTIONS & set(given)})
+    request = GenerateRequest(**prompt_fields(prompt), **given, sampling=sampling, stream=stream)
+    return generate_request_to_message(request)
+
+
+def score_message(
+    token_ids: TokenIds, k: int, start: int, temperature: float, min_policy_version: int
+) -> pb.ScoreTopKRequest:
+    request = ScoreRequest(
+        token_ids=as_token_ids("token_ids", token_ids),
+        k=k,
+        start=start,
+        temperature=temperature,
+        min_policy_version=min_policy_version,
+    )
+    return score_request_to_message(request)
+
+
+def join_samples(pieces: Iterable[Sample]) -> tuple[Sample, ...]:
+    """Concatenates the pieces of a `stream` into whole samples, in the order of their index."""
+    by_index: defaultdict[int, list[Sample]] = defaultdict(list)
+    for piece in pieces:
+        by_index[piece.index].append(piece)
+    return tuple(_join_sample(by_index[index]) for index in sorted(by_index))
+
+
+def _join_sample(pieces: list[Sample]) -> Sample:
+    if len(pieces) == 1:
+        return pieces[0]
+    joined: dict[str, Any] = {
+        name: tuple(chain.from_iterable(getattr(piece, name) for piece in pieces))
+        for name in _PER_TOKEN
+    }
+    return replace(pieces[-1], text="".join(piece.text for piece in pieces), **joined)
+
+
+def join_scores(pieces: Sequence[Scores]) -> Scores:
+    positions = chain.from_iterable(piece.positions for piece in pieces)
+    return Scores(tuple(positions), pieces[0].policy_version)

@@ -1,0 +1,143 @@
+"""The blocking client."""
+
+import time
+from collections.abc import Callable, Generator
+from typing import Self, TypeVar, Unpack
+
+import grpc
+
+from rollout_client import calls
+from rollout_client.address import DEFAULT_ADDRESS
+from rollout_client.calls import GenerateOptions
+from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.prompts import Prompt, TokenIds
+from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_grpc.core.generation import Sample
+from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.scoring import Scores
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.generation import sample_from_message
+from rollout_grpc.wire.info import info_from_message
+from rollout_grpc.wire.scoring import scores_from_message
+
+_Request = TypeVar("_Request")
+_Reply = TypeVar("_Reply")
+_Value = TypeVar("_Value")
+
+
+class RolloutClient:
+    """A client of one rollout server. Threads may share it, and their calls share a batch.
+
+    `timeout` is each call's default limit in seconds, retries included; `math.inf` means none.
+    A call that changes nothing is tried up to `retries` more times, with growing pauses, while
+    the server is unavailable or overloaded. Every failure is a `RolloutError`.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._connection = Connection(address, timeout=timeout, retries=retries)
+
+    @property
+    def address(self) -> str:
+        return self._connection.address
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> tuple[Sample, ...]:
+        """Samples `n` completions of one prompt: token ids, text or chat messages."""
+        request = calls.generate_message(prompt, options, stream=False)
+        attempts = Attempts(self._connection, timeout, "sampling")
+        method = self._connection.stub.Generate
+        return calls.join_samples(self._read(method, request, sample_from_message, attempts))
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generator[Sample, None, None]:
+        """Like `generate`, but yields pieces as they are sampled. Closing it stops the samples."""
+        request = calls.generate_message(prompt, options, stream=True)
+        attempts = Attempts(self._connection, timeout, "sampling")
+        method = self._connection.stub.Generate
+        return self._read(method, request, sample_from_message, attempts, live=True)
+
+    def score_top_k(
+        self,
+        token_ids: TokenIds,
+        *,
+        k: int = 0,
+        start: int = 1,
+        temperature: float = 1.0,
+        min_policy_version: int = 0,
+        timeout: float | None = None,
+    ) -> Scores:
+        """Scores each token from `start` on, and lists the `k` most likely ones in its place."""
+        request = calls.score_message(token_ids, k, start, temperature, min_policy_version)
+        attempts = Attempts(self._connection, timeout, "scoring")
+        method = self._connection.stub.ScoreTopK
+        return calls.join_scores(list(self._read(method, request, scores_from_message, attempts)))
+
+    def info(self, *, timeout: float | None = None) -> ServerInfo:
+        """The served model, the server's limits and its load."""
+        return self._info(Attempts(self._connection, timeout, "describing itself"))
+
+    def wait_until_ready(self, timeout: float | None = None) -> ServerInfo:
+        """Waits until the server is there and has loaded its model."""
+        return self._info(ReadyAttempts(self._connection, timeout))
+
+    def close(self) -> None:
+        """Cancels the calls that are under way, and disconnects."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.address!r})"
+
+    def _info(self, attempts: Attempts) -> ServerInfo:
+        while True:
+            try:
+                reply = self._connection.stub.GetServerInfo(
+                    pb.GetServerInfoRequest(), attempts.remaining(), self._connection.metadata
+                )
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
+            else:
+                return info_from_message(reply)
+
+    def _read(
+        self,
+        method: "grpc.UnaryStreamMultiCallable[_Request, _Reply]",
+        request: _Request,
+        convert: Callable[[_Reply], _Value],
+        attempts: Attempts,
+        *,
+        live: bool = False,
+    ) -> Generator[_Value, None, None]:
+        """Unless `live`, replies are held until the call has ended, so any failure can retry."""
+        delivered = False
+        while True:
+            self._connection.check_open()
+            call = method(request, attempts.remaining(), self._connection.metadata)
+            held = []
+            try:
+                for reply in call:
+                    if live:
+                        delivered = True
+                        yield convert(reply)
+                    else:
+                        held.append(convert(reply))
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error, delivered=delivered))
+            else:
+                yield from held
+                return
+            finally:
+                call.cancel()
