@@ -39,3 +39,11 @@ class ServerError(RolloutError):
 
 class StartupError(RolloutError):
     """The server cannot start with this model or these options."""
+
+
+class WeightMismatchError(RolloutError):
+    """The served weights are not the caller's. `tensors` names all that differ."""
+
+    def __init__(self, message: str, tensors: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.tensors = tensors

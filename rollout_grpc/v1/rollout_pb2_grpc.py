@@ -50,6 +50,11 @@ class RolloutServiceStub(object):
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.SerializeToString,
                 response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.FromString,
                 _registered_method=True)
+        self.DescribeWeights = channel.unary_stream(
+                '/rollout_grpc.v1.RolloutService/DescribeWeights',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsResponse.FromString,
+                _registered_method=True)
         self.GetServerInfo = channel.unary_unary(
                 '/rollout_grpc.v1.RolloutService/GetServerInfo',
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoRequest.SerializeToString,
@@ -77,6 +82,15 @@ class RolloutServiceServicer(object):
 
     def StreamWeights(self, request_iterator, context):
         """Replaces the weights, all or nothing: one manifest, its chunks, one commit.
+        The server sends its response headers once it has accepted the manifest. From then on, no
+        other update can change the weights until this call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeWeights(self, request, context):
+        """Lists the served tensors, with their digests if asked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,6 +120,11 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.StreamWeights,
                     request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.FromString,
                     response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.SerializeToString,
+            ),
+            'DescribeWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.DescribeWeights,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsResponse.SerializeToString,
             ),
             'GetServerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetServerInfo,
@@ -195,6 +214,33 @@ class RolloutService(object):
             '/rollout_grpc.v1.RolloutService/StreamWeights',
             rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.SerializeToString,
             rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/DescribeWeights',
+            rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,1 @@
+"""The served tensors: their names and memory, and the staging of their successors."""

@@ -1,0 +1,119 @@
+"""Where the served tensors and their staged successors lie, and how one becomes the other."""
+
+import contextlib
+import itertools
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from rollout_grpc.weights.tensors import bytes_of
+
+_ALIGNMENT = 64
+
+# Every parameter or buffer object that stands for one tensor. Tied weights may have several.
+Holders = Sequence[torch.Tensor]
+
+
+class Memory(Protocol):
+    def spare(self, index: int) -> torch.Tensor:
+        """Host memory like the tensor at `index`, which no forward pass reads."""
+
+    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+        """Returns the function that makes these spares the served tensors."""
+
+    def release_spares(self) -> None:
+        """Gives the spares' memory back until it is next written."""
+
+
+class HostMemory:
+    """Two arenas with one layout. Each tensor is served from one and staged in the other."""
+
+    def __init__(self, holders: Sequence[Holders]) -> None:
+        self._holders = holders
+        sizes = (-(-group[0].nbytes // _ALIGNMENT) * _ALIGNMENT for group in holders)
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self._arenas = [_anonymous_memory(self._starts[-1]) for _ in range(2)]
+        self._views = [self._carve(arena) for arena in self._arenas]
+        self._spare_side = [0] * len(holders)
+        for index, group in enumerate(holders):
+            # One at a time, so that each original is freed before the next is copied.
+            bytes_of(self.spare(index))[:] = bytes_of(group[0].detach().contiguous())
+            self.prepare_swap([index])()
+
+    def spare(self, index: int) -> torch.Tensor:
+        return self._views[self._spare_side[index]][index]
+
+    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+        moves = [(holder, self.spare(i)) for i in indices for holder in self._holders[i]]
+
+        def swap() -> None:
+            for holder, staged in moves:
+                holder.data = staged
+            for index in indices:
+                self._spare_side[index] ^= 1
+
+        return swap
+
+    def release_spares(self) -> None:
+        if sys.platform == "win32":
+            return
+        first = 0
+        for side, run in itertools.groupby(self._spare_side):
+            last = first + len(list(run))
+            # The pages at a run's two ends may also hold served tensors.
+            start = -(-self._starts[first] // mmap.PAGESIZE) * mmap.PAGESIZE
+            end = self._starts[last] // mmap.PAGESIZE * mmap.PAGESIZE
+            if start < end:
+                self._arenas[side].madvise(mmap.MADV_DONTNEED, start, end - start)
+            first = last
+
+    def _carve(self, arena: mmap.mmap) -> list[torch.Tensor]:
+        whole = torch.frombuffer(arena, dtype=torch.uint8)
+        return [
+            whole[start : start + like.nbytes].view(like.dtype).view(like.shape)
+            for start, (like, *_) in zip(self._starts, self._holders, strict=False)
+        ]
+
+
+class DeviceMemory:
+    """The served tensors stay on their device, and a swap copies the staged ones over them."""
+
+    def __init__(self, holders: Sequence[Holders]) -> None:
+        self._served = [group[0].detach() for group in holders]
+        self._spares: dict[int, torch.Tensor] = {}
+
+    def spare(self, index: int) -> torch.Tensor:
+        if index not in self._spares:
+            like = self._served[index]
+            self._spares[index] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+        return self._spares[index]
+
+    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+        moves = [(self._served[index], self.spare(index)) for index in indices]
+        gpus = {served.device for served, _ in moves if served.is_cuda}
+
+        def swap() -> None:
+            for served, staged in moves:
+                served.copy_(staged, non_blocking=served.is_cuda)
+            # The next update may write to the spares as soon as this one is answered.
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+
+        return swap
+
+    def release_spares(self) -> None:
+        self._spares.clear()
+
+
+def _anonymous_memory(size: int) -> mmap.mmap:
+    """Costs nothing until it is written."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    arena = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+            arena.madvise(mmap.MADV_HUGEPAGE)
+    return arena

@@ -1,0 +1,137 @@
+"""One tensor on its way in: chunks in order, cast, checked and written."""
+
+import math
+
+import numpy as np
+import torch
+import xxhash
+
+from rollout_grpc.core.catalog import quoted
+from rollout_grpc.core.deltas import apply_delta
+from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError
+from rollout_grpc.core.weights import Chunk, TensorSpec
+from rollout_grpc.weights.tensors import Bytes, all_finite, bytes_of, torch_dtype, wire_dtype
+
+
+class Receiver:
+    """Sees that a tensor's bytes arrive whole and in order. By itself it keeps none of them."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        self._name = quoted(spec.name)
+        self._size = math.prod(spec.shape) * spec.dtype.itemsize
+        self._received = 0
+        self._split_value = b""
+
+    def write(self, chunk: Chunk) -> None:
+        self._check(chunk)
+        if chunk.delta_span:
+            self._take_delta(chunk)
+        else:
+            self._take_bytes(chunk.data)
+        self._received += chunk.delta_span or len(chunk.data)
+
+    def check_complete(self) -> None:
+        if self._received < self._size:
+            raise CorruptUpdateError(
+                f"Only {self._received:,} of the {self._size:,} bytes of {self._name} came "
+                "before the commit. Send the update again."
+            )
+
+    def _check(self, chunk: Chunk) -> None:
+        if chunk.offset != self._received:
+            raise CorruptUpdateError(
+                f"A chunk of {self._name} starts at byte {chunk.offset:,}, but the next byte is "
+                f"{self._received:,}. Send a tensor's chunks in order, without gaps."
+            )
+        end = chunk.offset + (chunk.delta_span or len(chunk.data))
+        if end > self._size:
+            raise InvalidRequestError(
+                f"A chunk of {self._name} ends at byte {end:,}, but its shape and dtype make "
+                f"{self._size:,} bytes."
+            )
+        if chunk.checksum is not None and xxhash.xxh3_64_intdigest(chunk.data) != chunk.checksum:
+            raise CorruptUpdateError(
+                f"The chunk of {self._name} at byte {chunk.offset:,} does not match its checksum "
+                "(XXH3-64). Send the update again."
+            )
+        if chunk.delta_span and not self.spec.base_digest:
+            raise InvalidRequestError(f"{self._name} has a delta, but no base_digest.")
+        if chunk.delta_span and (chunk.offset | end) % self.spec.dtype.itemsize:
+            raise InvalidRequestError(
+                f"A delta of {self._name} spans bytes {chunk.offset:,} to {end:,}, which splits "
+                f"a {self.spec.dtype} value."
+            )
+
+    def _take_bytes(self, data: memoryview) -> None:
+        itemsize = self.spec.dtype.itemsize
+        if self._split_value:
+            data = memoryview(self._split_value + data)
+        whole = len(data) - len(data) % itemsize
+        self._split_value = bytes(data[whole:])
+        if whole:
+            self._take_values(self._received // itemsize, np.frombuffer(data[:whole], np.uint8))
+
+    def _take_values(self, start: int, data: Bytes) -> None:
+        """`data` holds whole values, from the `start`-th on."""
+
+    def _take_delta(self, chunk: Chunk) -> None:
+        raise InvalidRequestError(f"{self._name} cannot be sent as a delta. Send its bytes.")
+
+    def _cast(self, data: Bytes, dtype: torch.dtype) -> torch.Tensor:
+        # The copy is aligned, and out of the sender's reach.
+        sent = torch.from_numpy(data.copy()).view(torch_dtype(self.spec.dtype))
+        cast = sent.to(dtype)
+        if not dtype.is_floating_point and not torch.equal(cast.to(sent.dtype), sent):
+            raise InvalidRequestError(f"{self._name} holds a value that {dtype} cannot.")
+        return cast
+
+
+class StagingReceiver(Receiver):
+    """Fills `spare`. What it checks is its own copy, which the sender cannot change."""
+
+    def __init__(self, spec: TensorSpec, spare: torch.Tensor, served: torch.Tensor) -> None:
+        super().__init__(spec)
+        self._dtype = spare.dtype
+        self._spare = bytes_of(spare)
+        self._served = served
+
+    def _take_values(self, start: int, data: Bytes) -> None:
+        if self._dtype != torch_dtype(self.spec.dtype):
+            data = bytes_of(self._cast(data, self._dtype))
+        offset = start * self._dtype.itemsize
+        staged = self._spare[offset : offset + len(data)]
+        staged[:] = data
+        self._check_finite(staged)
+
+    def _take_delta(self, chunk: Chunk) -> None:
+        span = slice(chunk.offset, chunk.offset + chunk.delta_span)
+        staged = self._spare[span]
+        staged[:] = self._served.reshape(-1).view(torch.uint8)[span].cpu().numpy()
+        try:
+            apply_delta(bytes(chunk.data), staged.view(np.uint16))
+        except CorruptUpdateError as error:
+            raise CorruptUpdateError(
+                f"The delta of {self._name} at byte {chunk.offset:,} is malformed: {error}."
+            ) from None
+        self._check_finite(staged)
+
+    def _check_finite(self, staged: Bytes) -> None:
+        if not all_finite(staged, self._dtype):
+            raise InvalidRequestError(
+                f"{self._name} is not finite: it holds NaN, infinity, or a value beyond "
+                f"{wire_dtype(self._dtype)}'s largest, {torch.finfo(self._dtype).max:.6g}. "
+                "The served weights are unchanged. Check whether training has diverged."
+            )
+
+
+class TwinReceiver(Receiver):
+    """A tied tensor under its second name. Only its digest is kept, to compare with the first."""
+
+    def __init__(self, spec: TensorSpec, dtype: torch.dtype) -> None:
+        super().__init__(spec)
+        self._dtype = torch_dtype(wire_dtype(dtype))
+        self.digest = xxhash.xxh3_128()
+
+    def _take_values(self, start: int, data: Bytes) -> None:
+        self.digest.update(bytes_of(self._cast(data, self._dtype)).data)
