@@ -1,0 +1,80 @@
+"""The one path from every RPC of the service to its method, and from every failure to a status."""
+
+import asyncio
+import logging
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+
+from rollout_grpc.core.errors import RolloutError, ServerError, UnavailableError
+from rollout_grpc.server.servicer import Servicer
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.statuses import error_to_status
+
+SERVICE = pb.DESCRIPTOR.services_by_name["RolloutService"]
+
+_log = logging.getLogger(__name__)
+_HANDLER_KINDS = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+
+
+class Routes:
+    """Built from the service's descriptor, because gRPC wants its handlers before it listens,
+    and we listen before there is a model to serve."""
+
+    def __init__(self) -> None:
+        self.servicer: Servicer | None = None
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        handlers = {method.name: self._handler(method) for method in SERVICE.methods}
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
+        )
+
+    def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+        name, streams_replies = method.name, method.server_streaming
+        implementation = getattr(Servicer, name)
+
+        async def handle(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+            try:
+                if self.servicer is None:
+                    raise UnavailableError("The model is still loading.")
+                result = implementation(self.servicer, request, context)
+                if not streams_replies:
+                    return await result
+                # Left to gRPC, a generator whose call is cancelled during a write is not closed,
+                # and its samples run on until the garbage collector finds it.
+                async with aclosing(result) as replies:
+                    async for reply in replies:
+                        await context.write(reply)
+                return None
+            except (Exception, asyncio.CancelledError) as error:
+                task = asyncio.current_task()
+                if context.done() or (task is not None and task.cancelling()):
+                    raise asyncio.CancelledError from None
+                await context.abort(*error_to_status(_as_rollout_error(name, error)))
+
+        return _HANDLER_KINDS[method.client_streaming, streams_replies](
+            handle,
+            message_factory.GetMessageClass(method.input_type).FromString,
+            message_factory.GetMessageClass(method.output_type).SerializeToString,
+        )
+
+
+def _as_rollout_error(rpc: str, error: BaseException) -> RolloutError:
+    if isinstance(error, RolloutError):
+        return error
+    if isinstance(error, asyncio.CancelledError):
+        # Let through, it would end the handler without a status, and leave the caller waiting.
+        return UnavailableError("The server gave up the call.")
+    if isinstance(error, grpc.aio.InternalError):
+        return UnavailableError("The connection broke.")
+    _log.error("%s failed", rpc, exc_info=error)
+    return ServerError(f"{rpc} failed with {type(error).__name__}: {error}")

@@ -1,0 +1,39 @@
+"""Fixtures that every test may use."""
+
+import os
+
+# Before torch is imported: OpenMP threads that spin on shared cores slow everything down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+from rollout_client import RolloutClient
+from tests.support.servers import running_server
+
+
+@pytest.fixture(scope="session")
+def model():
+    """The tiny model that `server` serves. Leave its weights as they are."""
+    from tests.support.models import tiny_model
+
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def model_folder(model, tmp_path_factory):
+    from tests.support.models import save_checkpoint
+
+    return save_checkpoint(model, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def server(model_folder):
+    """One server for the whole run. A test that pushes other weights pushes `model` back."""
+    with running_server(model_folder) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with RolloutClient(server.address, timeout=60) as client:
+        yield client
