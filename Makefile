@@ -1,11 +1,68 @@
+# Each target does its own set-up, inside this folder.
 PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: stubs
+.PHONY: test lint format demo bench stubs setup pins test-floor grpcurl
+
+test: lint grpcurl
+	$(BIN)/python -m pytest
+
+lint: setup .tools/stubs/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	scripts/stubs.sh --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: setup
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/buf format --write
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+bench: setup
+	$(BIN)/python -m benchmarks
 
 stubs: .tools/stubs/.ready
 	scripts/stubs.sh
 
+setup: .venv/.ready
+
+grpcurl:
+	@scripts/grpcurl.sh
+
+# Records the versions that are in .venv now.
+pins:
+	{ echo "# The versions for development, as constraints. Written by 'make pins'."; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements/dev.txt
+
+# TRL has floors of its own, so its tests are left out.
+test-floor: .venv-floor/.ready grpcurl
+	.venv-floor/bin/python -m pytest $(FLOOR_TESTS)
+
+FLOOR_TESTS ?= tests/rollout_grpc tests/rollout_client --ignore tests/rollout_client/trl
+
+NEW_VENV = test -x $(@D)/bin/python || { \
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or newer. Name one, as in: make test PYTHON=python3.11")' \
+	&& $(PYTHON) -m venv $(@D); }
+
+.venv/.ready: pyproject.toml requirements/dev.txt
+	@$(NEW_VENV)
+	$(BIN)/python -m pip install --constraint requirements/dev.txt --editable ".[dev]"
+	@touch $@
+
+.venv-floor/.ready: pyproject.toml requirements/floor.txt
+	@$(NEW_VENV)
+	$(@D)/bin/python -m pip install --requirement requirements/floor.txt --editable .
+	@touch $@
+
 .tools/stubs/.ready: requirements/stubs.txt
-	$(PYTHON) -m venv .tools/stubs
-	.tools/stubs/bin/python -m pip install --quiet -r $<
-	touch $@
+	@$(NEW_VENV)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
