@@ -3,6 +3,7 @@
 from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
+from rollout_client.weights import PushOptions, WeightSource
 from rollout_grpc.core.errors import (
     ConflictError,
     CorruptUpdateError,
@@ -13,11 +14,12 @@ from rollout_grpc.core.errors import (
     RolloutError,
     ServerError,
     UnavailableError,
+    WeightMismatchError,
 )
 from rollout_grpc.core.generation import ChatMessage, FinishReason, Sample, TopLogprobs
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoredPosition, Scores
-from rollout_grpc.core.weights import DType, InFlight
+from rollout_grpc.core.weights import DType, InFlight, WeightUpdate
 
 __all__ = [
     "AsyncRolloutClient",
@@ -32,6 +34,7 @@ __all__ = [
     "InvalidRequestError",
     "OverloadedError",
     "PreconditionError",
+    "PushOptions",
     "RolloutClient",
     "RolloutError",
     "Sample",
@@ -41,5 +44,8 @@ __all__ = [
     "ServerInfo",
     "TopLogprobs",
     "UnavailableError",
+    "WeightMismatchError",
+    "WeightSource",
+    "WeightUpdate",
     "join_samples",
 ]

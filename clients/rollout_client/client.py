@@ -6,15 +6,17 @@ from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from rollout_client import calls
+from rollout_client import calls, weights
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_client.weights import PushOptions, WeightSource
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import Scores
+from rollout_grpc.core.weights import WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import sample_from_message
 from rollout_grpc.wire.info import info_from_message
@@ -79,6 +81,22 @@ class RolloutClient:
         attempts = Attempts(self._connection, timeout, "scoring")
         method = self._connection.stub.ScoreTopK
         return calls.join_scores(list(self._read(method, request, scores_from_message, attempts)))
+
+    def push_weights(
+        self, source: WeightSource, *, timeout: float | None = None, **options: Unpack[PushOptions]
+    ) -> WeightUpdate:
+        """Replaces the served weights, all or nothing, and returns once the new ones are served.
+
+        `source` is a module, a state dict, (name, tensor) pairs or a folder of safetensors. It is
+        read once, on this thread, and a tensor need only last until the next is pulled.
+        """
+        return weights.push_weights(self._connection, source, timeout=timeout, **options)
+
+    def verify_weights(
+        self, source: WeightSource, *, partial: bool = False, timeout: float | None = None
+    ) -> int:
+        """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
+        return weights.verify_weights(self._connection, source, partial=partial, timeout=timeout)
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The served model, the server's limits and its load."""

@@ -1,6 +1,7 @@
 """The parts of a weight update."""
 
 import enum
+import math
 from dataclasses import dataclass
 
 from rollout_grpc.core.checks import check_count
@@ -99,6 +100,10 @@ class ServedTensor:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

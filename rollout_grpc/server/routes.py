@@ -11,6 +11,7 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from rollout_grpc.core.errors import RolloutError, ServerError, UnavailableError
 from rollout_grpc.server.servicer import Servicer
+from rollout_grpc.server.weights import UNPARSED_RPCS
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.statuses import error_to_status
 
@@ -61,9 +62,10 @@ class Routes:
                     raise asyncio.CancelledError from None
                 await context.abort(*error_to_status(_as_rollout_error(name, error)))
 
+        parse = message_factory.GetMessageClass(method.input_type).FromString
         return _HANDLER_KINDS[method.client_streaming, streams_replies](
             handle,
-            message_factory.GetMessageClass(method.input_type).FromString,
+            None if name in UNPARSED_RPCS else parse,
             message_factory.GetMessageClass(method.output_type).SerializeToString,
         )
 

@@ -1,0 +1,105 @@
+"""Packs declarations and chunks into batches, and sends them inline or through shared memory."""
+
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from rollout_client.weights.calls import UpdateCall
+from rollout_grpc.core.weights import TensorSpec
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.chunks import MAX_BATCH_ENTRIES, serialize_batch
+from rollout_grpc.wire.shared_memory import SLOT_BYTES, SLOTS, Ring
+from rollout_grpc.wire.weights import spec_to_message
+
+
+class Outlet(Protocol):
+    capacity: int
+
+    def write(self, at: int, data: memoryview) -> None:
+        """Copies `data` into the next batch's payload."""
+
+    def send(self, batch: pb.WeightBatch, size: int) -> None: ...
+
+
+class InlineOutlet:
+    capacity = 2 << 20
+
+    def __init__(self, call: UpdateCall) -> None:
+        self._call = call
+        self._payload = memoryview(bytearray(self.capacity))
+
+    def write(self, at: int, data: memoryview) -> None:
+        _copy(data, self._payload[at:])
+
+    def send(self, batch: pb.WeightBatch, size: int) -> None:
+        self._call.send(serialize_batch(batch, [self._payload[:size]]))
+
+
+class RingOutlet:
+    capacity = SLOT_BYTES
+
+    def __init__(self, call: UpdateCall, ring: Ring) -> None:
+        self._call = call
+        self._ring = ring
+        self._slot = 0
+
+    def write(self, at: int, data: memoryview) -> None:
+        _copy(data, self._ring.slot(self._slot)[at:])
+
+    def send(self, batch: pb.WeightBatch, size: int) -> None:
+        batch.slot = self._slot
+        self._ring.mark_full(self._slot)
+        self._call.send(pb.StreamWeightsRequest(batch=batch).SerializeToString())
+        self._slot = (self._slot + 1) % SLOTS
+        self._call.wait_until(lambda: self._ring.is_free(self._slot))
+
+
+class BatchWriter:
+    """Chunks belong to the tensor that was declared last, and follow each other."""
+
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+        self._batch = pb.WeightBatch()
+        self._size = 0
+        self._span = 0
+        self._tensor = -1
+        self._offset = 0
+
+    def declare(self, spec: TensorSpec) -> None:
+        self._make_room(0)
+        self._batch.tensors.append(spec_to_message(spec))
+        self._tensor += 1
+        self._offset = 0
+
+    def write(self, data: memoryview, delta_span: int = 0) -> None:
+        """Keeps no reference to `data`."""
+        span = delta_span or len(data)
+        self._make_room(span)
+        self._batch.chunks.add(
+            tensor=self._tensor,
+            offset=self._offset,
+            size=len(data),
+            checksum=xxhash.xxh3_64_intdigest(data),
+            delta_span=delta_span,
+        )
+        self._outlet.write(self._size, data)
+        self._size += len(data)
+        self._span += span
+        self._offset += span
+
+    def flush(self) -> None:
+        self._outlet.send(self._batch, self._size)
+        self._batch = pb.WeightBatch()
+        self._size = self._span = 0
+
+    def _make_room(self, span: int) -> None:
+        # A delta counts as the bytes that it stands for, so that the server is not kept waiting.
+        entries = len(self._batch.tensors) + len(self._batch.chunks)
+        if self._span + span > self._outlet.capacity or entries == MAX_BATCH_ENTRIES:
+            self.flush()
+
+
+def _copy(source: memoryview, target: memoryview) -> None:
+    # Unlike a memoryview's own assignment, numpy lets the other threads run meanwhile.
+    np.frombuffer(target, np.uint8, len(source))[:] = np.frombuffer(source, np.uint8)

@@ -1,0 +1,120 @@
+"""Whatever holds the caller's weights, as (name, tensor) pairs that come one at a time."""
+
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from rollout_client.weights.merging import module_tensors
+from rollout_client.weights.options import WeightSource
+from rollout_grpc.core.catalog import Catalog, quoted
+from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.weights import ServedTensor
+
+_SOURCES = "a module, a state dict, (name, tensor) pairs, or a folder of safetensors"
+
+
+class Source:
+    """Pulls nothing until it is read, and never closes an iterator that belongs to the caller."""
+
+    def __init__(self, source: WeightSource) -> None:
+        self._pairs: Iterable[Any]
+        # From any other source, equal addresses may only mean that a buffer was used again.
+        self._stable = isinstance(source, torch.nn.Module | dict)
+        if isinstance(source, torch.nn.Module):
+            self._pairs = module_tensors(source)
+        elif isinstance(source, str | os.PathLike):
+            self._pairs = _read_files(_safetensors_files(Path(source).expanduser()))
+        elif isinstance(source, Mapping):
+            self._pairs = source.items()
+        elif isinstance(source, Iterable) and not isinstance(source, torch.Tensor | bytes):
+            self._pairs = source
+        else:
+            raise InvalidRequestError(f"Weights must be {_SOURCES}, not {type(source).__name__}.")
+
+    def matched(self, catalog: Catalog) -> Iterator[tuple[str, torch.Tensor, ServedTensor]]:
+        """Each tensor with the served one that it stands for. Tied ones may come only once."""
+        pairs = map(_checked, self._pairs)
+        seen: dict[str, weakref.ref[torch.Tensor]] = {}
+        for name, tensor in pairs:
+            served = catalog.find(name)
+            if served is None:
+                if not catalog.is_obsolete(name):
+                    # Reading on lets the error count every unknown name.
+                    catalog.check_known([name, *(later for later, _ in pairs)])
+                continue
+            if self._stable:
+                if served.name in seen and _same_memory(seen[served.name](), tensor):
+                    continue
+                seen[served.name] = weakref.ref(tensor)
+            yield name, _whole(tensor), served
+
+
+def _same_memory(first: torch.Tensor | None, second: torch.Tensor) -> bool:
+    if first is None or not type(first) is type(second) is torch.Tensor:
+        return False
+    one, other = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (first, second))
+    return one == other
+
+
+def _checked(pair: object) -> tuple[str, torch.Tensor]:
+    match pair:
+        case (str() as name, np.ndarray() as array):
+            return name, torch.from_numpy(array.copy())
+        case (str() as name, torch.Tensor() as tensor):
+            if tensor.is_meta or tensor.is_complex() or tensor.is_sparse or tensor.is_quantized:
+                raise InvalidRequestError(
+                    f"{quoted(name)} is a meta, complex, sparse or quantized tensor. "
+                    "Send dense tensors of real numbers that hold their values."
+                )
+            return name, tensor
+        case (str() as name, value):
+            raise InvalidRequestError(f"{quoted(name)} is {type(value).__name__}, not a tensor.")
+    raise InvalidRequestError(
+        f"The weights hold a {type(pair).__name__} where a (name, tensor) pair belongs. "
+        f"Pass {_SOURCES}: named_parameters(), say, not parameters()."
+    )
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    gather = getattr(tensor, "full_tensor", None)  # A DTensor holds only this rank's shard.
+    return gather() if gather else tensor
+
+
+def _safetensors_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InvalidRequestError(f"There is no folder {str(path)!r}. Weights must be {_SOURCES}.")
+    # In the order that transformers tries them, so that stale shards are passed over alike.
+    if (single := path / "model.safetensors").is_file():
+        return [single]
+    if (index := path / "model.safetensors.index.json").is_file():
+        try:
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            return [path / shard for shard in sorted(shards)]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InvalidRequestError(f"{str(index)!r} is no index of shards: {error!r}") from None
+    if (path / "adapter_config.json").is_file():
+        raise InvalidRequestError(
+            f"{str(path)!r} holds a PEFT adapter. Load it onto its base model, and pass that."
+        )
+    if files := sorted(path.glob("*.safetensors")):
+        return files
+    raise InvalidRequestError(f"{str(path)!r} has no .safetensors file. Save the model as such.")
+
+
+def _read_files(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    yield name, file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise InvalidRequestError(f"{str(path)!r} cannot be read: {error}") from None

@@ -1,0 +1,105 @@
+"""The RPCs that take and describe weights."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+import grpc
+
+from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError
+from rollout_grpc.core.weights import Batch, WeightUpdate
+from rollout_grpc.engine.updates import OpenUpdate, Weights
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.chunks import batch_from_message, chunk_from_message, parse_request
+from rollout_grpc.wire.shared_memory import RESPONSE_HEADER, Ring
+from rollout_grpc.wire.weights import (
+    manifest_from_message,
+    served_weights_to_messages,
+    update_to_message,
+)
+
+# These take their requests as bytes, so that tensor data is not copied on the way in.
+UNPARSED_RPCS = {"StreamWeights"}
+
+_ORDER = "An update is one manifest, its chunks or batches, and one commit."
+
+
+class _Backend(Protocol):
+    @property
+    def weights(self) -> Weights: ...
+
+
+class WeightMethods:
+    def __init__(self, backend: _Backend) -> None:
+        self._backend = backend
+
+    async def StreamWeights(
+        self, requests: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.StreamWeightsResponse:
+        requests = aiter(requests)
+        first, _ = parse_request(await anext(requests, b""))
+        if not first.HasField("manifest"):
+            raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
+        manifest = await asyncio.to_thread(manifest_from_message, first.manifest)
+        async with (
+            self._backend.weights.begin(manifest) as update,
+            _shared_memory(first.manifest.want_shared_memory) as ring,
+        ):
+            await context.send_initial_metadata([(RESPONSE_HEADER, ring.name if ring else "")])
+            return update_to_message(await _receive(requests, update, ring))
+
+    async def DescribeWeights(
+        self, request: pb.DescribeWeightsRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> AsyncIterator[pb.DescribeWeightsResponse]:
+        weights = await self._backend.weights.describe(digests=request.digests)
+        for message in served_weights_to_messages(weights):
+            yield message
+
+
+async def _receive(
+    requests: AsyncIterator[bytes], update: OpenUpdate, ring: Ring | None
+) -> WeightUpdate:
+    used_ring = False
+    async for raw in requests:
+        request, data = parse_request(raw)
+        batch = request.batch
+        match request.WhichOneof("part"):
+            case "chunk":
+                await update.write(Batch(chunks=(chunk_from_message(request.chunk),)))
+            case "batch" if batch.HasField("slot"):
+                if ring is None:
+                    raise InvalidRequestError(
+                        "A batch names a slot, but this call has no shared memory. Send data."
+                    )
+                await update.write(batch_from_message(batch, ring.slot(batch.slot)))
+                ring.mark_free(batch.slot)
+                used_ring = True
+            case "batch":
+                await update.write(batch_from_message(batch, data or memoryview(batch.data)))
+            case "commit":
+                return replace(await update.commit(), shared_memory=used_ring)
+            case part:
+                fault = "a second manifest" if part else "an empty message"
+                raise InvalidRequestError(f"The stream has {fault}. {_ORDER}")
+    # A dead or cancelled sender's stream also ends as if it were finished.
+    raise CorruptUpdateError(f"The stream ended without a commit, so nothing changed. {_ORDER}")
+
+
+@contextlib.asynccontextmanager
+async def _shared_memory(wanted: bool) -> AsyncIterator[Ring | None]:
+    if not wanted:
+        yield None
+        return
+    creation = asyncio.get_running_loop().run_in_executor(None, Ring.create)
+    try:
+        yield await asyncio.shield(creation)
+    finally:
+        # As a callback, this also covers a call that is cancelled while its ring is being made.
+        creation.add_done_callback(_unlink)
+
+
+def _unlink(creation: asyncio.Future[Ring | None]) -> None:
+    if ring := creation.result():
+        ring.unlink()

@@ -1,0 +1,94 @@
+"""The messages of `StreamWeights` and `DescribeWeights` that hold no tensor data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
+
+from rollout_grpc.core.catalog import quoted
+from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.weights import (
+    InFlight,
+    Manifest,
+    ServedTensor,
+    ServedWeights,
+    TensorSpec,
+    WeightUpdate,
+)
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.dtypes import dtype_from_message, dtype_to_message
+from rollout_grpc.wire.pieces import spans
+
+_MODE_NUMBERS = {mode: pb.InFlight.Value(f"IN_FLIGHT_{mode.name}") for mode in InFlight}
+_MODES = {number: mode for mode, number in _MODE_NUMBERS.items()}
+_MODES[pb.IN_FLIGHT_UNSPECIFIED] = InFlight.KEEP
+
+
+def spec_to_message(spec: TensorSpec) -> pb.TensorSpec:
+    return pb.TensorSpec(
+        name=spec.name,
+        dtype=dtype_to_message(spec.dtype),
+        shape=spec.shape,
+        base_digest=spec.base_digest,
+    )
+
+
+def spec_from_message(message: pb.TensorSpec) -> TensorSpec:
+    try:
+        dtype = dtype_from_message(message.dtype)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{quoted(message.name)}: {error}") from None
+    return TensorSpec(message.name, dtype, tuple(message.shape[:]), message.base_digest)
+
+
+def manifest_to_message(manifest: Manifest) -> pb.WeightManifest:
+    return pb.WeightManifest(
+        policy_version=manifest.policy_version,
+        tensors=map(spec_to_message, manifest.tensors),
+        partial=manifest.partial,
+        in_flight=_MODE_NUMBERS[manifest.in_flight],
+    )
+
+
+def manifest_from_message(message: pb.WeightManifest) -> Manifest:
+    if message.in_flight not in _MODES:
+        known = ", ".join(pb.InFlight.keys())
+        raise InvalidRequestError(f"in_flight is {message.in_flight}, but must be one of {known}.")
+    return Manifest(
+        policy_version=message.policy_version if message.HasField("policy_version") else None,
+        tensors=tuple(map(spec_from_message, message.tensors)),
+        partial=message.partial,
+        in_flight=_MODES[message.in_flight],
+    )
+
+
+def update_to_message(update: WeightUpdate) -> pb.StreamWeightsResponse:
+    return pb.StreamWeightsResponse(**asdict(update))
+
+
+def update_from_message(message: pb.StreamWeightsResponse) -> WeightUpdate:
+    return WeightUpdate(**{f.name: getattr(message, f.name) for f in fields(WeightUpdate)})
+
+
+def served_weights_to_messages(weights: ServedWeights) -> Iterator[pb.DescribeWeightsResponse]:
+    for span in spans(64 * len(tensor.names) for tensor in weights.tensors):
+        message = pb.DescribeWeightsResponse(
+            obsolete_patterns=weights.obsolete_patterns if span.start == 0 else (),
+            policy_version=weights.policy_version,
+        )
+        for t in weights.tensors[span]:
+            dtype = dtype_to_message(t.dtype)
+            message.tensors.add(names=t.names, dtype=dtype, shape=t.shape, digest=t.digest)
+        yield message
+
+
+def served_weights_from_messages(messages: Sequence[pb.DescribeWeightsResponse]) -> ServedWeights:
+    return ServedWeights(
+        tensors=tuple(
+            ServedTensor(
+                tuple(t.names[:]), dtype_from_message(t.dtype), tuple(t.shape[:]), t.digest
+            )
+            for message in messages
+            for t in message.tensors
+        ),
+        obsolete_patterns=tuple(p for message in messages for p in message.obsolete_patterns),
+        policy_version=messages[0].policy_version,
+    )
