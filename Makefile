@@ -46,7 +46,7 @@ pins:
 test-floor: .venv-floor/.ready grpcurl
 	.venv-floor/bin/python -m pytest $(FLOOR_TESTS)
 
-FLOOR_TESTS ?= tests/rollout_grpc tests/rollout_client --ignore tests/rollout_client/trl
+FLOOR_TESTS ?= --ignore tests/trl
 
 NEW_VENV = test -x $(@D)/bin/python || { \
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or newer. Name one, as in: make test PYTHON=python3.11")' \

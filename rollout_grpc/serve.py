@@ -1,19 +1,23 @@
 """Serves a language model for reinforcement learning, over gRPC."""
 
+from __future__ import annotations
+
 import argparse
 import asyncio
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.weights import DType
-from rollout_grpc.engine.backend import Backend
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.server import process
 from rollout_grpc.server.endpoint import Endpoint
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.backend import Backend
 
 _DTYPES = {
     "auto": None,

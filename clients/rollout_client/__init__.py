@@ -1,4 +1,4 @@
-"""The typed client of a rollout_grpc server. Importing it imports neither torch nor transformers."""
+"""The typed client of a rollout server. Importing it imports neither torch nor transformers."""
 
 from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples

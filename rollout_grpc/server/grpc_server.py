@@ -1,6 +1,9 @@
 """The gRPC server: our service, with standard health and reflection beside it."""
 
+from __future__ import annotations
+
 from dataclasses import replace
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import grpc
@@ -8,11 +11,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rollout_grpc.core.errors import StartupError
-from rollout_grpc.engine.backend import Backend
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.routes import SERVICE, Routes
 from rollout_grpc.server.servicer import Servicer
 from rollout_grpc.wire.channel_options import SERVER_OPTIONS
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.backend import Backend
 
 
 class GrpcServer:
@@ -49,6 +54,6 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace)
 
-    async def _set_health(self, status: "health_pb2.HealthCheckResponse.ServingStatus") -> None:
+    async def _set_health(self, status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
         for service in ("", SERVICE.full_name):
             await self._health.set(service, status)

@@ -1,5 +1,7 @@
 """The life of a server process: listen, load, serve, stop."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import gc
@@ -10,14 +12,16 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from rollout_grpc.engine.backend import Backend
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.grpc_server import GrpcServer
 from rollout_grpc.server.routes import SERVICE
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.backend import Backend
 
 STOP_GRACE_SECONDS = 1.0
 PROGRESS_SECONDS = 10.0
@@ -81,17 +85,7 @@ def _stop_requests(exit_with_stdin: bool) -> asyncio.Future[None]:
 
 async def _load(load: Callable[[], Backend], stopping: asyncio.Future[None]) -> Backend | None:
     """None if we were told to stop first."""
-    result: Future[Backend] = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(load())
-        except BaseException as error:
-            result.set_exception(error)
-
-    # Not an executor's thread, which would live on and keep its idle OpenMP workers.
-    threading.Thread(target=work, name="load", daemon=True).start()
-    loading = asyncio.wrap_future(result)
+    loading = asyncio.get_running_loop().run_in_executor(None, load)
     started = time.monotonic()
     while True:
         await asyncio.wait(

@@ -1,14 +1,19 @@
 """The RPCs, as translations between messages and the backend."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
-from rollout_grpc.engine.backend import Backend
 from rollout_grpc.server.weights import WeightMethods
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import generate_request_from_message, sample_to_messages
 from rollout_grpc.wire.info import info_to_message
 from rollout_grpc.wire.scoring import score_request_from_message, scores_to_messages
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.backend import Backend
 
 
 class Servicer(WeightMethods):
