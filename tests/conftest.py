@@ -37,3 +37,17 @@ def server(model_folder):
 def client(server):
     with RolloutClient(server.address, timeout=60) as client:
         yield client
+
+
+@pytest.fixture
+def idle_scripted():
+    """A server over a scripted backend, which the test starts."""
+    from tests.support.scripted import scripted_server
+
+    with scripted_server() as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(idle_scripted):
+    return idle_scripted.start()

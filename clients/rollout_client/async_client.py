@@ -1,7 +1,6 @@
 """The asyncio client."""
 
 import asyncio
-import functools
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Self, TypeVar, Unpack
@@ -105,29 +104,6 @@ class AsyncRolloutClient:
                 self._connection, source, partial=partial, timeout=timeout, cancellation=stop
             )
         )
-
-    async def push_weights(
-        self,
-        source: weights.WeightSource,
-        *,
-        timeout: float | None = None,
-        **options: Unpack[weights.PushOptions],
-    ) -> WeightUpdate:
-        """Replaces the served weights, all or nothing. `source` is read on another thread."""
-        return await weights.run_off_loop(
-            lambda cancellation: weights.push_weights(
-                self._connection, source, timeout=timeout, cancellation=cancellation, **options
-            )
-        )
-
-    async def verify_weights(
-        self, source: weights.WeightSource, *, partial: bool = False, timeout: float | None = None
-    ) -> int:
-        """Returns the served version if its weights are these, or raises `WeightMismatchError`."""
-        check = functools.partial(
-            weights.verify_weights, self._connection, source, partial=partial, timeout=timeout
-        )
-        return await weights.run_off_loop(lambda cancellation: check(cancellation=cancellation))
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The served model, the server's limits and its load."""

@@ -98,25 +98,6 @@ class RolloutClient:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
         return weights.verify_weights(self._connection, source, partial=partial, timeout=timeout)
 
-    def push_weights(
-        self,
-        source: weights.WeightSource,
-        *,
-        timeout: float | None = None,
-        **options: Unpack[weights.PushOptions],
-    ) -> WeightUpdate:
-        """Replaces the served weights, all or nothing, and returns once they are being served.
-
-        `source` is a module, a state dict, (name, tensor) pairs, or a safetensors folder.
-        """
-        return weights.push_weights(self._connection, source, timeout=timeout, **options)
-
-    def verify_weights(
-        self, source: weights.WeightSource, *, partial: bool = False, timeout: float | None = None
-    ) -> int:
-        """Returns the served version if its weights are these, or raises `WeightMismatchError`."""
-        return weights.verify_weights(self._connection, source, partial=partial, timeout=timeout)
-
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The served model, the server's limits and its load."""
         return self._info(Attempts(self._connection, timeout, "describing itself"))

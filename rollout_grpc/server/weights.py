@@ -1,16 +1,17 @@
 """The RPCs that take and describe weights."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
 
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError
 from rollout_grpc.core.weights import Batch, WeightUpdate
-from rollout_grpc.engine.updates import OpenUpdate, Weights
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.chunks import batch_from_message, chunk_from_message, parse_request
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER, Ring
@@ -19,6 +20,9 @@ from rollout_grpc.wire.weights import (
     served_weights_to_messages,
     update_to_message,
 )
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.updates import OpenUpdate, Weights
 
 # These take their requests as bytes, so that tensor data is not copied on the way in.
 UNPARSED_RPCS = {"StreamWeights"}
@@ -36,7 +40,7 @@ class WeightMethods:
         self._backend = backend
 
     async def StreamWeights(
-        self, requests: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[Any, Any]"
+        self, requests: AsyncIterator[bytes], context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.StreamWeightsResponse:
         requests = aiter(requests)
         first, _ = parse_request(await anext(requests, b""))
@@ -51,7 +55,7 @@ class WeightMethods:
             return update_to_message(await _receive(requests, update, ring))
 
     async def DescribeWeights(
-        self, request: pb.DescribeWeightsRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+        self, request: pb.DescribeWeightsRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[pb.DescribeWeightsResponse]:
         weights = await self._backend.weights.describe(digests=request.digests)
         for message in served_weights_to_messages(weights):

@@ -1,0 +1,100 @@
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollout_client import join_samples
+from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.generation import (
+    ChatMessage,
+    FinishReason,
+    GenerateRequest,
+    Sample,
+    SamplingParams,
+    TopLogprobs,
+)
+from rollout_grpc.core.scoring import ScoreRequest
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire import generation, scoring
+from rollout_grpc.wire.dtypes import dtype_from_message
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [{"prompt_token_ids": (0, 5)}, {"prompt": "é"}, {"messages": (ChatMessage("user", "hi"),)}],
+)
+def test_every_field_of_a_request_arrives(prompt):
+    sampling = SamplingParams(
+        max_tokens=3,
+        temperature=0.0,
+        top_p=0.3,
+        top_k=-1,
+        min_p=0.1,
+        repetition_penalty=1.1,
+        seed=0,
+        stop_token_ids=(0, 7),
+        stop=("x",),
+        ignore_eos=True,
+    )
+    request = GenerateRequest(
+        **prompt,
+        sampling=sampling,
+        n=2,
+        top_logprobs=4,
+        return_sampling_mask=True,
+        min_policy_version=2**63,
+        stream=True,
+    )
+    message = generation.generate_request_to_message(request)
+    assert len(message.sampling.ListFields()) == len(pb.SamplingParams.DESCRIPTOR.fields)
+    assert generation.generate_request_from_message(message) == request
+
+
+def test_unset_fields_are_neutral():
+    message = pb.GenerateRequest(prompt="a")
+    assert generation.generate_request_from_message(message) == GenerateRequest(prompt="a")
+    message = pb.ScoreTopKRequest(token_ids=[1, 2])
+    assert scoring.score_request_from_message(message) == ScoreRequest(token_ids=(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("max_tokens", 0), ("top_p", 0), ("repetition_penalty", 0), ("temperature", math.nan)],
+)
+def test_a_zero_or_nan_that_was_set_is_not_taken_for_unset(name, value):
+    with pytest.raises(InvalidRequestError, match=name):
+        generation.generate_request_from_message(
+            pb.GenerateRequest(prompt="a", sampling={name: value})
+        )
+
+
+@pytest.mark.parametrize("number", [0, 99])
+def test_an_unknown_dtype_is_refused(number):
+    with pytest.raises(InvalidRequestError, match=f"{number}.*D_TYPE_FLOAT32"):
+        dtype_from_message(number)
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(
+    widths=st.lists(st.sampled_from([0, 1, 9_000, 40_000]), max_size=6),
+    characters=st.sampled_from([0, 5, 32_768, 70_000]),
+    reason=st.sampled_from([None, *FinishReason]),
+)
+def test_a_samples_messages_join_to_the_sample(widths, characters, reason):
+    sample = Sample(
+        index=3,
+        token_ids=tuple(range(len(widths))),
+        logprobs=tuple(-i / 4 for i in range(len(widths))),
+        policy_versions=tuple(2**40 + i for i in range(len(widths))),
+        top_logprobs=tuple(TopLogprobs(tuple(range(k)), (-0.5,) * k) for k in widths),
+        sampling_masks=tuple(tuple(range(k)) for k in widths),
+        text=("語a🙂" * characters)[:characters],
+        finish_reason=reason,
+        prompt_tokens=9,
+        cached_prompt_tokens=8,
+    )
+    messages = list(generation.sample_to_messages(sample))
+    assert all(message.ByteSize() < 2**20 for message in messages)
+    assert not any(message.finish_reason for message in messages[:-1])
+    assert join_samples(map(generation.sample_from_message, messages)) == (sample,)
