@@ -1,0 +1,32 @@
+"""A matrix product whose rows do not depend on their batch."""
+
+import ctypes
+
+import torch
+from torch.nn import functional
+
+from rollout_grpc.model.native import abi
+
+
+def native_linear(
+    kernels: ctypes.CDLL,
+    dtype: torch.dtype,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    """`functional.linear`, by `kernels`, which were built for `dtype`."""
+    fits = x.dtype == weight.dtype == dtype and x.shape[-1] == weight.shape[1]
+    if not (fits and x.numel() and weight.is_contiguous()):
+        return functional.linear(x, weight, bias)
+    x = x.contiguous()
+    out = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    rows = x.numel() // x.shape[-1]
+    kernels.rollout_linear(
+        describe_linear(weight, bias), x.data_ptr(), out.data_ptr(), rows, torch.get_num_threads()
+    )
+    return out
+
+
+def describe_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> abi.Linear:
+    return abi.Linear(weight.data_ptr(), abi.address(bias), *weight.shape)

@@ -1,0 +1,72 @@
+"""Puts the fastest routes for this machine into a model, and takes them out again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from rollout_grpc.model.attention import CachedAttention
+from rollout_grpc.model.batch import FlatBatch
+from rollout_grpc.model.cache import KVCache
+from rollout_grpc.model.linear import FEW_ROWS, RoutedLinear, fastest, torch_routes
+from rollout_grpc.model.native.attention import NativeAttention
+from rollout_grpc.model.native.build import KernelsUnavailableError, load_kernels
+from rollout_grpc.model.native.decoder import FusedDecoder, can_fuse
+from rollout_grpc.model.native.linear import native_linear
+from rollout_grpc.model.portable_attention import PortableAttention
+
+_NATIVE = "C kernels"
+
+
+@dataclass
+class Tuning:
+    """The defaults are the portable routes."""
+
+    summary: str = "portable torch operators"
+    attention: Callable[[FlatBatch, KVCache], CachedAttention] = PortableAttention
+    batch_invariant: bool = False
+    """A token's logits are the same bits in every batch."""
+    _rerouted: list[nn.Module] = field(default_factory=list)
+
+    def reroute(self, module: nn.Module, forward: Callable[..., object]) -> None:
+        module.forward = forward
+        self._rerouted.append(module)
+
+    def undo(self) -> None:
+        for module in self._rerouted:
+            del module.forward
+
+
+def tune(model: PreTrainedModel, *, deterministic: bool) -> Tuning:
+    tuning = Tuning()
+    if model.device.type != "cpu":
+        return tuning
+    routes = torch_routes(model.dtype)
+    try:
+        kernels = load_kernels(model.dtype)
+    except KernelsUnavailableError as reason:
+        attention = f"portable attention (no C kernels: {reason})"
+    else:
+        routes = {_NATIVE: partial(native_linear, kernels, model.dtype)} | routes
+        tuning.attention = partial(NativeAttention, kernels)
+        attention = "C attention"
+
+    linears = [module for module in model.modules() if type(module) is nn.Linear]
+    few, many = (
+        next(iter(routes)) if deterministic else fastest(routes, linears, rows) for rows in (8, 256)
+    )
+    for linear in linears:
+        tuning.reroute(linear, RoutedLinear(linear, routes[few], routes[many]))
+
+    def wants_fusion(step: NativeAttention) -> bool:
+        return (few if step.batch.rows <= FEW_ROWS else many) == _NATIVE
+
+    fusable = [m for m in model.modules() if _NATIVE in (few, many) and can_fuse(m, model.dtype)]
+    for layer in fusable:
+        tuning.reroute(layer, FusedDecoder(layer, wants_fusion))
+    tuning.batch_invariant = bool(fusable) and few == many
+    products = few if few == many else f"{few} up to {FEW_ROWS} rows, then {many}"
+    tuning.summary = f"products by {products}; {attention}" + ("; fused layers" if fusable else "")
+    return tuning

@@ -1,0 +1,129 @@
+"""First come, first served, with chunked prefill, shared prefixes and preemption."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rollout_grpc.core.plan import NO_SLOT, Span
+from rollout_grpc.scheduling.sequence import Sequence
+from rollout_grpc.scheduling.slots import ROOT, SlotPool
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(slots=True)
+class _Budget:
+    tokens: int
+    logits: int
+
+
+class Scheduler(Generic[S]):
+    """Plans steps. Every sequence given to it must fit in the pool by itself.
+
+    A slot enters the prefix index when it is planned, before it is filled. That is how calls
+    that arrive together share a prefix, and it means that a plan must either run in full or be
+    followed by `reset`.
+    """
+
+    def __init__(
+        self, pool: SlotPool, *, max_sequences: int, max_step_tokens: int, max_step_logits: int
+    ) -> None:
+        self.pool = pool
+        self.running: list[S] = []
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self._max_sequences = max_sequences
+        self._max_step_tokens = max_step_tokens
+        self._max_step_logits = max_step_logits
+
+    def __iter__(self) -> Iterator[S]:
+        return iter([*self.running, *self.waiting])
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        """Frees whatever the sequence holds. One that has already left is left alone."""
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        elif sequence in self.running:
+            self.running.remove(sequence)
+            self._release(sequence)
+
+    def plan(self, policy_version: int, *, admit_new: bool = True) -> dict[S, Span]:
+        """The next step. A span may read slots that an earlier span of the same step fills."""
+        plan: dict[S, Span] = {}
+        budget = _Budget(self._max_step_tokens, self._max_step_logits)
+        # Preemption shortens the list from its end, where nothing is planned yet.
+        for sequence in self.running:
+            count = self._next_count(sequence, budget)
+            while self.pool.available < count and self.running[-1] is not sequence:
+                self._preempt(self.running[-1])
+            if count := min(count, self.pool.available):
+                plan[sequence] = self._extend(sequence, count, budget)
+
+        ready = (
+            sequence
+            for sequence in list(self.waiting)
+            if sequence.started or (admit_new and sequence.min_policy_version <= policy_version)
+        )
+        for sequence in ready:
+            if not (budget.tokens and budget.logits and self._admit(sequence)):
+                break
+            plan[sequence] = self._extend(sequence, self._next_count(sequence, budget), budget)
+        return plan
+
+    def reset(self, *, keep_started: bool = False) -> None:
+        """Declares the cache out of date. Sequences compute theirs again, unless they keep it."""
+        self.pool.forget()
+        for sequence in self.running[::-1]:
+            if keep_started and sequence.started:
+                sequence.stale = True
+            else:
+                self._preempt(sequence)
+
+    def _admit(self, sequence: S) -> bool:
+        if len(self.running) >= self._max_sequences:
+            return False
+        sequence.slots.extend(self.pool.share(ROOT, sequence.token_ids[: sequence.logits_from]))
+        # Without room for everyone's next token, it would be preempted at once.
+        promised = sum(other.uncomputed + 1 for other in self.running)
+        if self.pool.available < promised + sequence.uncomputed:
+            self._release(sequence)
+            return False
+        if not sequence.started:
+            sequence.cached_tokens = len(sequence.slots)
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        return True
+
+    @staticmethod
+    def _next_count(sequence: S, budget: _Budget) -> int:
+        before_logits = sequence.logits_from - len(sequence.slots)
+        return min(sequence.uncomputed, budget.tokens, before_logits + budget.logits)
+
+    def _extend(self, sequence: S, count: int, budget: _Budget) -> Span:
+        slots, start = sequence.slots, len(sequence.slots)
+        token_ids = sequence.token_ids[start : start + count]
+        if not sequence.stale:
+            # A cached token whose logits are wanted is computed again, but stored only once.
+            slots.extend(self.pool.share(slots[-1] if slots else ROOT, token_ids))
+        writes = [NO_SLOT] * (len(slots) - start)
+        for token in token_ids[len(writes) :]:
+            edge = None if sequence.stale else (slots[-1] if slots else ROOT, token)
+            slots.append(self.pool.allocate(edge))
+            writes.append(slots[-1])
+        logits = max(0, len(slots) - sequence.logits_from)
+        budget.tokens -= count
+        budget.logits -= logits
+        return Span(token_ids, start, slots, writes, logits)
+
+    def _preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _release(self, sequence: S) -> None:
+        self.pool.release(sequence.slots)
+        del sequence.slots[:]
+        sequence.stale = False

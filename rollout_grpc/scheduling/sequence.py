@@ -1,0 +1,30 @@
+"""A request as the scheduler sees it."""
+
+from array import array
+from collections.abc import Iterable
+
+
+class Sequence:
+    """Tokens to run through the model, whose logits are wanted from some position on."""
+
+    def __init__(self, token_ids: Iterable[int], logits_from: int, min_policy_version: int) -> None:
+        self.token_ids = list(token_ids)
+        self.logits_from = logits_from
+        """The first position whose logits are still wanted. The owner moves it on."""
+        self.min_policy_version = min_policy_version
+        self.slots = array("i")
+        """One for each token that is computed, or planned for this step."""
+        self.cached_tokens = 0
+        """How many tokens it found in the cache before its first result."""
+        self.stale = False
+        """Its cache dates from before a commit, so it shares none of it."""
+        self._first_logits = logits_from
+
+    @property
+    def started(self) -> bool:
+        """Whether it has given a result."""
+        return self.logits_from > self._first_logits
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.token_ids) - len(self.slots)
