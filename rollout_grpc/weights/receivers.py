@@ -105,16 +105,16 @@ class StagingReceiver(Receiver):
         self._check_finite(staged)
 
     def _take_delta(self, chunk: Chunk) -> None:
-        span = slice(chunk.offset, chunk.offset + chunk.delta_span)
-        staged = self._spare[span]
-        staged[:] = self._served.reshape(-1).view(torch.uint8)[span].cpu().numpy()
+        start, count = (n // self.spec.dtype.itemsize for n in (chunk.offset, chunk.delta_span))
+        base = self._served.reshape(-1)[start : start + count]
+        data = bytes_of(base.to("cpu", torch_dtype(self.spec.dtype))).copy()
         try:
-            apply_delta(bytes(chunk.data), staged.view(np.uint16))
+            apply_delta(bytes(chunk.data), data.view(np.uint16))
         except CorruptUpdateError as error:
             raise CorruptUpdateError(
                 f"The delta of {self._name} at byte {chunk.offset:,} is malformed: {error}."
             ) from None
-        self._check_finite(staged)
+        self._take_values(start, data)
 
     def _check_finite(self, staged: Bytes) -> None:
         if not all_finite(staged, self._dtype):

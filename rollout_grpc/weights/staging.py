@@ -7,7 +7,6 @@ from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import Batch, ServedTensor, TensorSpec
 from rollout_grpc.weights.receivers import Receiver, StagingReceiver, TwinReceiver
 from rollout_grpc.weights.store import WeightStore, digest_of
-from rollout_grpc.weights.tensors import torch_dtype
 
 
 class Staging:
@@ -76,19 +75,18 @@ class Staging:
             self._twins.append((name, twin))
             return twin
         if spec.base_digest:
-            self._check_base(spec, name)
+            self._check_base(spec, served)
         self._staged[name] = spec
         return StagingReceiver(spec, self._store.spare(name), self._store.served(name))
 
-    def _check_base(self, spec: TensorSpec, name: str) -> None:
-        dtype = self._store.served(name).dtype
-        if torch_dtype(spec.dtype) != dtype:
+    def _check_base(self, spec: TensorSpec, served: ServedTensor) -> None:
+        if spec.dtype is not served.dtype:
             raise InvalidRequestError(
-                f"{quoted(spec.name)} is a {spec.dtype} delta, but the served tensor is {dtype}. "
-                "A delta must be in the served dtype."
+                f"{quoted(spec.name)} is a delta in {spec.dtype}, but a delta must be in the "
+                f"served dtype, {served.dtype}."
             )
-        if spec.base_digest != self._store.digest(name):
+        if spec.base_digest != (digest := self._store.digest(served.name)):
             raise PreconditionError(
                 f"{quoted(spec.name)} is a delta against {quoted(spec.base_digest)}, but the "
-                f"served tensor's digest is {self._store.digest(name)!r}. Send it whole."
+                f"served tensor's digest is {digest!r}. Send it whole."
             )

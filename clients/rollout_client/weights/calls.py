@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import grpc
 
@@ -16,9 +16,6 @@ from rollout_grpc.core.weights import ServedWeights, WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER
 from rollout_grpc.wire.weights import served_weights_from_messages, update_from_message
-
-if TYPE_CHECKING:
-    from grpc import _CallFuture
 
 _METHOD = f"/{pb.DESCRIPTOR.services_by_name['RolloutService'].full_name}/StreamWeights"
 _QUEUED_MESSAGES = 3
@@ -51,10 +48,10 @@ class UpdateCall:
         self._connection = connection
         self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(_QUEUED_MESSAGES)
+        # The generated stub would serialise messages that are bytes already.
+        method: grpc.StreamUnaryMultiCallable[bytes, pb.StreamWeightsResponse]
         method = connection.channel.stream_unary(_METHOD, None, pb.StreamWeightsResponse.FromString)
-        self._call: _CallFuture[pb.StreamWeightsResponse] = method.future(
-            self._requests(), seconds, connection.metadata
-        )
+        self._call = method.future(self._requests(), seconds, connection.metadata)
         self._call.add_done_callback(self._wake_both_ends)
         self.ring_name = ""
 
