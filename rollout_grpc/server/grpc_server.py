@@ -41,19 +41,20 @@ class GrpcServer:
             port = self._server.add_insecure_port(quote(str(endpoint), safe="/:[]"))
         except RuntimeError:
             raise StartupError(f"Cannot listen on {endpoint}. Choose another address.") from None
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self._set_health(serving=False)
         await self._server.start()
         return endpoint if endpoint.socket_path else replace(endpoint, port=port)
 
     async def serve(self, backend: Backend) -> None:
         self._routes.servicer = Servicer(backend)
-        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+        await self._set_health(serving=True)
 
     async def stop(self, grace: float | None = None) -> None:
         """Refuses new calls, and cancels those that are still running after `grace` seconds."""
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace)
 
-    async def _set_health(self, status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
+    async def _set_health(self, *, serving: bool) -> None:
+        reply = health_pb2.HealthCheckResponse
         for service in ("", SERVICE.full_name):
-            await self._health.set(service, status)
+            await self._health.set(service, reply.SERVING if serving else reply.NOT_SERVING)

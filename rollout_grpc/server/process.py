@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from rollout_grpc.server.endpoint import Endpoint
@@ -86,11 +86,10 @@ def _stop_requests(exit_with_stdin: bool) -> asyncio.Future[None]:
 async def _load(load: Callable[[], Backend], stopping: asyncio.Future[None]) -> Backend | None:
     """None if we were told to stop first."""
     loading = asyncio.get_running_loop().run_in_executor(None, load)
+    either: list[asyncio.Future[Any]] = [loading, stopping]
     started = time.monotonic()
     while True:
-        await asyncio.wait(
-            [loading, stopping], timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED
-        )
+        await asyncio.wait(either, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             return loading.result()
         if stopping.done():

@@ -19,9 +19,10 @@ if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
 class Servicer(WeightMethods):
     """Each method is named for its RPC, and fails by raising a `RolloutError`."""
 
+    _backend: Backend
+
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        self._backend = backend
 
     async def Generate(
         self, request: pb.GenerateRequest, context: object

@@ -8,9 +8,12 @@ from rollout_grpc.wire.dtypes import dtype_from_message, dtype_to_message
 
 
 def info_to_message(info: ServerInfo) -> pb.GetServerInfoResponse:
-    return pb.GetServerInfoResponse(**asdict(info) | {"dtype": dtype_to_message(info.dtype)})
+    values = asdict(info)
+    values["dtype"] = dtype_to_message(info.dtype)
+    return pb.GetServerInfoResponse(**values)
 
 
 def info_from_message(message: pb.GetServerInfoResponse) -> ServerInfo:
     values = {field.name: getattr(message, field.name) for field in fields(ServerInfo)}
-    return ServerInfo(**values | {"dtype": dtype_from_message(message.dtype)})
+    values["dtype"] = dtype_from_message(message.dtype)
+    return ServerInfo(**values)

@@ -1,0 +1,71 @@
+"""The examples in the README and the manual, on the tiny model and the tests' own server."""
+
+import re
+import shlex
+import tomllib
+
+import pytest
+
+import rollout_client
+from rollout_client import GenerateOptions
+from rollout_client.address import DEFAULT_ADDRESS
+from rollout_grpc.engine.options import DEFAULT_MODEL
+from rollout_grpc.serve import parse_arguments
+from rollout_grpc.server.routes import SERVICE
+from tests.support.programs import ROOT, require_grpcurl, run
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+# Their scripts are run by tests beside the code that they describe.
+RUN_ELSEWHERE = {"docs/trl.md"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in RUN_ELSEWHERE and blocks(page, "python")]
+)
+def test_a_pages_python_runs_from_top_to_bottom(page, server, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "\n".join(blocks(page, "python"))
+    assert DEFAULT_ADDRESS in script, "Name the address, so that the test can put its own there."
+    script = script.replace(DEFAULT_ADDRESS, server.address).replace(DEFAULT_MODEL, model_folder)
+    exec(compile(script, page, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize(
+    "line",
+    sorted({line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()}),
+)
+def test_a_command_works(line, request):
+    """Commands that install, train or never end have tests of their own; here they must parse."""
+    match shlex.split(line, comments=True):
+        case ["grpcurl", *_]:
+            require_grpcurl()
+            assert run(line.replace(DEFAULT_ADDRESS, request.getfixturevalue("server").address))
+        case ["make", *arguments]:
+            run(["make", "--dry-run", *arguments], cwd=ROOT)
+        case ["python", "-m", "rollout_grpc.serve", *flags]:
+            parse_arguments(flags)
+        case ["pip", "install", requirement]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            assert requirement in [".", *(f".[{x}]" for x in project["optional-dependencies"])]
+        case _:
+            pytest.fail("No test runs this command.")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page]):
+        assert ((ROOT / page).parent / target).exists()
+
+
+def test_the_api_page_leaves_nothing_out():
+    flags = [f"--{name.replace('_', '-')}" for name in vars(parse_arguments([]))]
+    errors = [name for name in rollout_client.__all__ if name.endswith("Error")]
+    names = [*flags, *errors, *GenerateOptions.__annotations__, *SERVICE.methods_by_name]
+    assert [name for name in names if f"`{name}`" not in PAGES["docs/api.md"]] == []
