@@ -106,6 +106,10 @@ class UsersLoop(AsyncRolloutLoop):
     async def setup(self):
         self._notes = Path(self.config.output_dir, "notes.jsonl")
         self._note(event="setup")
+        try:
+            await self._post("/v1/completions", {}, 1)
+        except RuntimeError as error:
+            self._note(event="post", refusal=str(error))
 
     async def close(self):
         self._note(event="close")

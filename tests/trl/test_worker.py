@@ -9,7 +9,8 @@ import pytest
 from accelerate import PartialState
 
 from rollout_client.trl import AsyncRolloutWorker
-from tests.support.models import END_OF_TURN, tiny_tokenizer
+from tests.support.models import END_OF_TURN, oracle_logprobs, tiny_tokenizer
+from tests.support.servers import wait_until
 from tests.trl.parts import config, low_ids, prompts
 
 
@@ -44,6 +45,14 @@ def make_worker(args, **options):
     )
 
 
+def failure_of(worker):
+    if worker._exception_info_queue.empty():
+        return None
+    with pytest.raises(RuntimeError) as failure:
+        wait_until(lambda: worker.check_health(stale_after_s=300))
+    return str(failure.value.__cause__)
+
+
 def test_http_samples_through_trls_own_requests(vllm_url, tmp_path):
     args = config(tmp_path, transport="http", vllm_server_base_url=vllm_url, score_centering=False)
     worker = make_worker(args)
@@ -54,6 +63,27 @@ def test_http_samples_through_trls_own_requests(vllm_url, tmp_path):
     finally:
         worker.stop()
     assert sample.old_log_probs[-1] == -7.0
+
+
+def test_grpc_samples_until_something_else_sends_weights(address, client, model, tmp_path):
+    client.push_weights(model, policy_version=3)
+    worker = make_worker(config(tmp_path), transport="grpc", rollout_server=address)
+    worker.update_model_version(3)
+    worker.token_allowance.value = 1
+    worker.start()
+    try:
+        sample = worker.rollout_buffer.get(timeout=60)
+        client.push_weights(model, policy_version=9)
+        worker.token_allowance.value = 10_000
+        failure = wait_until(lambda: failure_of(worker), seconds=60)
+    finally:
+        worker.stop()
+
+    sampled = sample.completion_mask == 1
+    expected = oracle_logprobs(model, sample.input_ids[~sampled], sample.input_ids[sampled])
+    assert sample.old_log_probs[sampled] == pytest.approx(expected, abs=1e-3)
+    assert sample.metrics["policy_version_oldest"] == sample.metrics["policy_version_newest"] == 3
+    assert "sampled with version 9, but this trainer is at 3" in failure
 
 
 def test_the_workers_options_go_before_the_configs(tmp_path):

@@ -62,7 +62,7 @@ class AsyncGRPOTrainer(TrainerBase):
         as_published = (
             isinstance(model, str)
             and self.processing_class.name_or_path == model
-            and not (args.model_init_kwargs or {}).keys() - {"dtype"}
+            and set(args.model_init_kwargs or ()) <= {"dtype"}
         )
         self._model_name = str(model) if as_published else None
         if not self._can_use_flash_attention():
