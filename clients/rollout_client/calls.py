@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, TypedDict
 
 from rollout_client.prompts import Prompt, TokenIds, as_text, as_token_ids, prompt_fields
+from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest, Sample, SamplingParams
 from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.v1 import rollout_pb2 as pb
@@ -51,6 +52,10 @@ def generate_message(
         known = ", ".join(GenerateOptions.__annotations__)
         raise TypeError(f"There is no option {min(unknown)!r}. The options are {known}, timeout.")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & {"ignore_eos", "return_sampling_mask"}:
+        if given[name] not in (True, False):
+            raise InvalidRequestError(f"{name} must be True or False, not {given[name]!r}.")
+        given[name] = bool(given[name])
     if "stop_token_ids" in given:
         given["stop_token_ids"] = as_token_ids("stop_token_ids", given["stop_token_ids"])
     if "stop" in given:

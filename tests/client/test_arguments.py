@@ -77,7 +77,15 @@ def test_options_come_in_the_forms_that_configs_hold():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("n", 0), ("seed", -1), ("top_p", "1"), ("stop", 5), ("stop_token_ids", 5), ("stop", [""])],
+    [
+        ("n", 0),
+        ("seed", -1),
+        ("top_p", "1"),
+        ("stop", 5),
+        ("stop_token_ids", 5),
+        ("stop", [""]),
+        ("ignore_eos", "no"),
+    ],
 )
 def test_a_wrong_option_is_refused_by_name(name, value):
     with pytest.raises(InvalidRequestError, match=name):
