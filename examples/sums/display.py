@@ -66,13 +66,14 @@ def save_plot(rewards: list[float], before: Evaluation, after: Evaluation, path:
     ends = [0, len(rewards)]
     axes.plot(range(1, len(rewards) + 1), rewards, marker=".", label="Training batches")
     axes.plot(ends, [before.mean("reward"), after.mean("reward")], "D", label="Held-out prompts")
-    for step, result, side in zip(ends, (before, after), ("left", "right"), strict=True):
-        label = f"{result.mean('reward'):.2f} ({result.mean('right'):.0%} right)"
+    for step, result in zip(ends, (before, after), strict=True):
+        label = f"{result.mean('reward'):.2f}\n{result.mean('right'):.0%} right"
         point = (step, result.mean("reward"))
-        axes.annotate(label, point, (0, 9), textcoords="offset points", ha=side, color="C1")
+        axes.annotate(label, point, (0, 9), textcoords="offset points", ha="center", color="C1")
     axes.set(title="AsyncGRPO on sums of two digits", xlabel="Step", ylabel="Reward", ylim=(0, 2.1))
+    axes.margins(x=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
-    axes.legend(loc="best", frameon=False)
+    axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, dpi=150)

@@ -65,30 +65,44 @@ class WeightMethods:
 async def _receive(
     requests: AsyncIterator[bytes], update: OpenUpdate, ring: Ring | None
 ) -> WeightUpdate:
+    """Each message is read while the one before it is being staged."""
     used_ring = False
-    async for raw in requests:
-        request, data = parse_request(raw)
-        batch = request.batch
-        match request.WhichOneof("part"):
-            case "chunk":
-                await update.write(Batch(chunks=(chunk_from_message(request.chunk),)))
-            case "batch" if batch.HasField("slot"):
-                if ring is None:
-                    raise InvalidRequestError(
-                        "A batch names a slot, but this call has no shared memory. Send data."
-                    )
-                await update.write(batch_from_message(batch, ring.slot(batch.slot)))
-                ring.mark_free(batch.slot)
-                used_ring = True
-            case "batch":
-                await update.write(batch_from_message(batch, data or memoryview(batch.data)))
-            case "commit":
+    staging: asyncio.Task[None] | None = None
+    try:
+        async for raw in requests:
+            if staging:
+                await staging
+            request, data = parse_request(raw)
+            if request.HasField("commit"):
                 return replace(await update.commit(), shared_memory=used_ring)
-            case part:
-                fault = "a second manifest" if part else "an empty message"
-                raise InvalidRequestError(f"The stream has {fault}. {_ORDER}")
+            used_ring |= request.batch.HasField("slot")
+            staging = asyncio.create_task(_stage(request, data, update, ring))
+        if staging:
+            await staging
+    finally:
+        if staging and not staging.cancel() and not staging.cancelled():
+            staging.exception()  # Marks as seen the failure of a call that was cancelled anyway.
     # A dead or cancelled sender's stream also ends as if it were finished.
     raise CorruptUpdateError(f"The stream ended without a commit, so nothing changed. {_ORDER}")
+
+
+async def _stage(
+    request: pb.StreamWeightsRequest, data: memoryview | None, update: OpenUpdate, ring: Ring | None
+) -> None:
+    batch = request.batch
+    match request.WhichOneof("part"):
+        case "chunk":
+            await update.write(Batch(chunks=(chunk_from_message(request.chunk),)))
+        case "batch" if not batch.HasField("slot"):
+            await update.write(batch_from_message(batch, data or memoryview(batch.data)))
+        case "batch" if ring:
+            await update.write(batch_from_message(batch, ring.slot(batch.slot)))
+            ring.mark_free(batch.slot)
+        case "batch":
+            raise InvalidRequestError("A batch names a slot, but this call has no shared memory.")
+        case part:
+            fault = "a second manifest" if part else "an empty message"
+            raise InvalidRequestError(f"The stream has {fault}. {_ORDER}")
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """Where the served tensors and their staged successors lie, and how one becomes the other."""
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import sys
@@ -42,6 +43,7 @@ class HostMemory:
             # One at a time, so that each original is freed before the next is copied.
             bytes_of(self.spare(index))[:] = bytes_of(group[0].detach().contiguous())
             self.prepare_swap([index])()
+        _trim_heap()
 
     def spare(self, index: int) -> torch.Tensor:
         return self._views[self._spare_side[index]][index]
@@ -106,6 +108,12 @@ class DeviceMemory:
 
     def release_spares(self) -> None:
         self._spares.clear()
+
+
+def _trim_heap() -> None:
+    """glibc would keep a good part of what the original tensors took."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _anonymous_memory(size: int) -> mmap.mmap:

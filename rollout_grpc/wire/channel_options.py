@@ -6,6 +6,8 @@ MAX_MESSAGE_BYTES = 16 << 20
 
 _BOTH: Options = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # A batch of weights then travels as one frame, not as over a hundred.
+    ("grpc.http2.max_frame_size", 4 << 20),
     # Pings find a frozen peer, also while a call is quiet. Without the ping timeout, an
     # unanswered one is never acted on.
     ("grpc.keepalive_time_ms", 20_000),

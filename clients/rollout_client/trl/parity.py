@@ -20,7 +20,7 @@ _TEXT = (
 )
 _MAX_TOKENS = 128
 _FLOAT32_LIMIT = 0.02
-_HALF_PRECISION_LIMIT = 0.25
+_HALF_PRECISION_LIMIT = 0.15
 
 
 @dataclass(frozen=True, slots=True)
