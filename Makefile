@@ -3,11 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# Compiling only the modules that get imported, when they are, halves the set-up.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench stubs setup pins test-floor grpcurl
+.PHONY: test lint format demo bench gpu-check families soak stubs setup pins test-floor grpcurl
 
 test: lint grpcurl
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: setup .tools/stubs/.ready
 	$(BIN)/ruff check
@@ -28,6 +30,12 @@ demo: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks
+
+families: setup
+	$(BIN)/python -m tests.families
+
+soak: setup
+	$(BIN)/python -m tests.soak
 
 stubs: .tools/stubs/.ready
 	scripts/stubs.sh
@@ -54,7 +62,7 @@ NEW_VENV = test -x $(@D)/bin/python || { \
 
 .venv/.ready: pyproject.toml requirements/dev.txt
 	@$(NEW_VENV)
-	$(BIN)/python -m pip install --constraint requirements/dev.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --no-compile --constraint requirements/dev.txt --editable ".[dev]"
 	@touch $@
 
 .venv-floor/.ready: pyproject.toml requirements/floor.txt

@@ -1,1 +1,1 @@
-"""A gRPC rollout server for reinforcement learning. Start it with `python -m rollout_grpc.serve`."""
+"""A gRPC rollout server for reinforcement learning. Run `python -m rollout_grpc.serve`."""

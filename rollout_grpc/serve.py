@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -101,8 +102,11 @@ def engine_options(arguments: argparse.Namespace) -> EngineOptions:
 def _load(options: EngineOptions) -> Backend:
     process.say("Importing torch and transformers")
     # That takes seconds, so --help, a wrong flag and a taken port all come first.
+    gc.disable()  # Collecting while they are imported adds a third to that time.
     from rollout_grpc.engine.local import LocalBackend
 
+    gc.freeze()
+    gc.enable()
     backend = LocalBackend.start(options, process.say)
     process.say(backend.description)
     return backend

@@ -1,6 +1,7 @@
 """Fixtures that every test may use."""
 
 import os
+import sys
 
 # Before torch is imported: OpenMP threads that spin on shared cores slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -8,7 +9,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 from rollout_client import RolloutClient
+from tests.support import forking
 from tests.support.servers import running_server
+
+
+def pytest_configure(config):
+    runs_tests = hasattr(config, "workerinput") or not config.getoption("numprocesses", None)
+    if runs_tests and sys.platform == "linux":
+        forking.prepare()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ class CorruptUpdateError(RolloutError):
 
 
 class ConflictError(RolloutError):
-    """Another update is under way. The served weights are unchanged."""
+    """Another caller came between: its update is under way, or it aborted this call."""
 
 
 class PreconditionError(RolloutError):
@@ -22,7 +22,19 @@ class PreconditionError(RolloutError):
 
 
 class OverloadedError(RolloutError):
-    """The server has no room for the request now."""
+    """The server has no room for the request now. `retry_after` is its hint, in seconds."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class UnauthenticatedError(RolloutError):
+    """The server wants a token, and the call had none or a wrong one."""
+
+
+class PermissionDeniedError(RolloutError):
+    """The call's token may sample and score, but not change the server."""
 
 
 class UnavailableError(RolloutError, ConnectionError):

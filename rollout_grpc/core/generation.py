@@ -11,6 +11,16 @@ from rollout_grpc.core.errors import InvalidRequestError
 class ChatMessage:
     role: str
     content: str
+    image_count: int = 0
+    """How many of the request's images come before `content`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resumption:
+    """A sample that began elsewhere, and the tokens that its caller has been sent."""
+
+    index: int
+    token_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +66,15 @@ class GenerateRequest:
     return_sampling_mask: bool = False
     min_policy_version: int = 0
     stream: bool = False
+    adapter: str = ""
+    images: tuple[bytes, ...] = ()
+    return_prompt_token_ids: bool = False
+    return_routed_experts: bool = False
+    request_id: str = ""
+    script: tuple[tuple[int, ...], ...] = ()
+    """Not on the wire. For each of the `n` samples, the tokens to give in place of drawn ones."""
+    resume: tuple[Resumption, ...] = ()
+    """Not on the wire. If given, only these samples run, each from where it stood."""
 
     def __post_init__(self) -> None:
         given = [name for name in ("prompt_token_ids", "prompt", "messages") if getattr(self, name)]
@@ -93,6 +112,7 @@ class Sample:
     `logprobs` and `policy_versions` have one entry per token. So have `top_logprobs` and
     `sampling_masks` if they were asked for; an empty mask means the whole vocabulary.
     `finish_reason` and the two prompt counts are set on a sample's last piece.
+    `routed_experts[position][layer]` covers the prompt and every sampled token but the last.
     """
 
     index: int = 0
@@ -105,3 +125,5 @@ class Sample:
     finish_reason: FinishReason | None = None
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
+    prompt_token_ids: tuple[int, ...] = ()
+    routed_experts: tuple[tuple[tuple[int, ...], ...], ...] = ()

@@ -16,6 +16,9 @@ class ScoreRequest:
     k: int = 0
     temperature: float = 1.0
     min_policy_version: int = 0
+    adapter: str = ""
+    images: tuple[bytes, ...] = ()
+    request_id: str = ""
 
     def __post_init__(self) -> None:
         check_token_ids("token_ids", self.token_ids)

@@ -2,7 +2,8 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from rollout_grpc.core.checks import check_count
 
@@ -37,6 +38,15 @@ class TensorSpec:
     base_digest: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class AdapterSpec:
+    """A LoRA adapter. `module_scales` holds the scales that differ from `scale`."""
+
+    name: str
+    scale: float
+    module_scales: Mapping[str, float] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
     """How an update begins. Batches may declare more tensors."""
@@ -45,6 +55,8 @@ class Manifest:
     policy_version: int | None = None
     partial: bool = False
     in_flight: InFlight = InFlight.KEEP
+    adapter: AdapterSpec | None = None
+    update_id: str = ""
 
     def __post_init__(self) -> None:
         if self.policy_version is not None:
@@ -86,6 +98,7 @@ class WeightUpdate:
     stall_seconds: float
     shared_memory: bool = False
     delta_tensors: int = 0
+    adapter: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from rollout_grpc.core.checks import check_token_ids
 from rollout_grpc.core.errors import InvalidRequestError
-from rollout_grpc.core.generation import GenerateRequest
+from rollout_grpc.core.generation import GenerateRequest, Resumption
 from rollout_grpc.core.scoring import ScoreRequest
-from rollout_grpc.engine.jobs import Deliver, SampleJob, ScoreJob
+from rollout_grpc.engine.jobs import SampleJob, ScoreJob
+from rollout_grpc.engine.mailbox import Outbox
 from rollout_grpc.model.text import TextCodec
 
 MAX_SAMPLES = 4096
@@ -20,7 +21,7 @@ class Admission:
     max_model_len: int
     end_of_sequence_ids: frozenset[int]
 
-    def sample_jobs(self, request: GenerateRequest, deliver: Deliver) -> list[SampleJob]:
+    def sample_jobs(self, request: GenerateRequest, outbox: Outbox) -> list[SampleJob]:
         params = request.sampling
         if request.n > MAX_SAMPLES:
             raise InvalidRequestError(
@@ -37,6 +38,8 @@ class Admission:
                 "completion included. Shorten it, or raise --max-model-len."
             )
         check_token_ids("The prompt", prompt, self.vocab_size)
+        for completion in request.script:
+            check_token_ids("The script", completion, self.vocab_size)
 
         stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
@@ -46,18 +49,18 @@ class Admission:
         return [
             SampleJob(
                 request,
-                deliver,
+                outbox,
                 prompt=prompt,
-                index=index,
+                sample=sample,
                 seed=seed,
                 max_length=min(max_length, self.max_model_len),
                 stop_token_ids=stop_token_ids,
                 text=self.codec.stream(params.stop),
             )
-            for index in range(request.n)
+            for sample in request.resume or map(Resumption, range(request.n))
         ]
 
-    def score_job(self, request: ScoreRequest, deliver: Deliver) -> ScoreJob:
+    def score_job(self, request: ScoreRequest, outbox: Outbox) -> ScoreJob:
         if len(request.token_ids) > self.max_model_len:
             raise InvalidRequestError(
                 f"token_ids has {len(request.token_ids)} tokens, but the context holds "
@@ -65,7 +68,7 @@ class Admission:
             )
         check_token_ids("token_ids", request.token_ids, self.vocab_size)
         self._check_count("k", request.k)
-        return ScoreJob(request, deliver)
+        return ScoreJob(request, outbox)
 
     def _check_count(self, name: str, count: int) -> None:
         if count > self.vocab_size:

@@ -33,6 +33,9 @@ class Assembly:
     store: WeightStore
     dtype: DType
     description: str
+    runner: str = "flat"
+    runner_reason: str = ""
+    accepts_images: bool = False
 
 
 def assemble(options: EngineOptions, progress: Callable[[str], None]) -> Assembly:

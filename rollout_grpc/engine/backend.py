@@ -3,10 +3,13 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
+from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.engine.updates import Weights
+from rollout_grpc.model.text import TextCodec
 
 
 class Backend(Protocol):
@@ -15,13 +18,38 @@ class Backend(Protocol):
     @property
     def weights(self) -> Weights: ...
 
-    async def info(self) -> ServerInfo: ...
+    @property
+    def codec(self) -> TextCodec:
+        """For a front door that renders chats or spells out tokens. Use it off the event loop."""
+
+    async def info(self) -> ServerInfo:
+        """Never waits for a step."""
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
         """The pieces of all `request.n` samples. A piece may be of any size."""
 
     def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
         """The scored positions, in order."""
+
+    async def pause(self, lease_seconds: float) -> None:
+        """Returns once nothing is computed any more, except what an update has to wait for."""
+
+    async def resume(self) -> None: ...
+
+    async def abort(self, request_id: str | None) -> int:
+        """`None` stands for every request. Returns how many sequences were ended."""
+
+    async def sleep(self, level: SleepLevel) -> None: ...
+
+    async def wake(self) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None: ...
+
+    async def reset_prefix_cache(self) -> None:
+        """Later requests find nothing that was cached before."""
+
+    async def failure(self) -> RolloutError:
+        """Returns if the backend ever breaks down for good, with the reason."""
 
     async def close(self) -> None:
         """Fails the calls that are still open, and frees the model."""

@@ -1,186 +1,306 @@
-"""The loop that owns the model: it runs steps, and commits new weights between them."""
+"""The loop that owns the model: it runs steps, and changes weights and state between them."""
 
-import logging
-import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NoReturn, TypeVar
 
-from rollout_grpc.core.errors import RolloutError, ServerError, UnavailableError
-from rollout_grpc.core.plan import Span
+from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.errors import (
+    DeadlineExceededError,
+    PreconditionError,
+    RolloutError,
+    ServerError,
+    UnavailableError,
+)
+from rollout_grpc.core.info import Counters
 from rollout_grpc.core.weights import InFlight
-from rollout_grpc.engine.jobs import Job, Result, SampleJob, ScoreJob
+from rollout_grpc.engine.commands import Commands, settle
+from rollout_grpc.engine.executor import Executor
+from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
+from rollout_grpc.engine.policies import BASE, Policies
+from rollout_grpc.model.lora import Lora
 from rollout_grpc.model.runner import Runner
-from rollout_grpc.model.sampling import draw
 from rollout_grpc.scheduling.scheduler import Scheduler
 
-_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+READER_PATIENCE_SECONDS = 5.0
+"""How long a change waits for a call whose caller has stopped reading."""
+_CLOCK_SECONDS = 0.05
 
 
-class _Commit(NamedTuple):
-    swap: Callable[[], None]
-    policy_version: int | None
+@dataclass(frozen=True)
+class _Change:
+    """Something that happens between two steps, once the jobs that it would spoil have ended."""
+
+    apply: Callable[[], Any]
     in_flight: InFlight
-    result: Future[tuple[int, float]]
+    adapter: str | None
+    """None: it concerns every job."""
+    result: Future[Any] = field(default_factory=Future)
+
+    def concerns(self, job: Job) -> bool:
+        return self.adapter in (None, job.namespace)
 
     def waits_for(self, job: Job) -> bool:
         # One version scores a whole call, so scoring that has begun is always drained.
-        return job.started and (self.in_flight is InFlight.DRAIN or isinstance(job, ScoreJob))
+        drained = self.in_flight is InFlight.DRAIN or isinstance(job, ScoreJob)
+        return drained and job.started and self.concerns(job)
 
 
 class Engine:
-    """`run` and `step` belong to one thread. Any thread may call the other public methods."""
+    """`run` and `step` belong to one thread. Any thread may call the other public methods.
+
+    Where one returns a future, cancelling it successfully means that nothing happens.
+    """
 
     def __init__(self, runner: Runner, scheduler: Scheduler[Job]) -> None:
-        self.policy_version = 0
         self.scheduler = scheduler
+        self.policies = Policies()
+        self.sleep_level = SleepLevel.AWAKE
+        self.suspended = False
+        """The weights are absent or being overwritten, until the next commit."""
         self._runner = runner
-        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._commits: deque[_Commit] = deque()
-        self._gate = threading.Lock()
-        self._stopped: RolloutError | None = None
+        self._executor = Executor(runner, scheduler, self.policies)
+        self._commands = Commands()
+        self._changes: deque[_Change] = deque()
+        self._paused_until = 0.0
+        self._refusal: str | None = None
 
-    def submit(self, jobs: Iterable[Job]) -> None:
-        self._send(lambda: [self.scheduler.add(job) for job in jobs])
+    @property
+    def policy_version(self) -> int:
+        return self.policies[BASE].version
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        self._commands.put(lambda: [self.scheduler.remove(job) for job in jobs])
+    @property
+    def paused(self) -> bool:
+        return time.monotonic() < self._paused_until
 
-    def commit(
-        self, swap: Callable[[], None], policy_version: int | None, in_flight: InFlight
-    ) -> Future[tuple[int, float]]:
-        """Runs `swap` between two steps. Gives the new version and the seconds that it took.
-
-        If cancelling the future succeeds, `swap` never runs.
-        """
-        commit = _Commit(swap, policy_version, in_flight, Future())
-        self._send(partial(self._commits.append, commit))
-        return commit.result
-
-    def stop(self) -> None:
-        self._refuse(UnavailableError("The server is stopping."))
+    @property
+    def counters(self) -> Counters:
+        return self._executor.tally.read(self.scheduler.preemptions)
 
     def run(self) -> None:
         """Steps until `stop`, then fails whatever is left."""
         try:
-            while self._stopped is None:
+            while not self._commands.closed:
+                watching_the_clock = self.paused
                 if not self.step():
-                    self._commands.get()()
+                    waits = watching_the_clock or self.paused or self._changes
+                    self._commands.run_next(_CLOCK_SECONDS if waits else None)
         except BaseException as error:
-            self._refuse(ServerError(f"The engine has failed: {error!r}"))
+            self._commands.close(ServerError(f"The engine has failed: {error!r}"))
             raise
         finally:
             self._fail_everything()
 
     def step(self) -> bool:
         """Returns whether there was anything to compute."""
-        self._apply_commands()
-        self._apply_commits()
-        plan = self.scheduler.plan(self.policy_version, admit_new=not self._commits)
-        if not plan:
+        self._commands.run_pending()
+        self._set_aside_unread()
+        self._apply_changes()
+        if self.suspended or self.sleep_level:
             return False
-        try:
-            self._execute(plan)
-        except Exception:
-            _log.exception("A step failed. Its sequences are run again, one at a time.")
-            self._execute_singly(plan)
-        return True
+        if plan := self.scheduler.plan(partial(self._may_run, self.paused)):
+            self._executor.execute(plan)
+        return bool(plan)
 
-    def _execute(self, plan: dict[Job, Span]) -> None:
-        """If it raises, no job has advanced."""
-        samplers = [j for j, span in plan.items() if span.logits and isinstance(j, SampleJob)]
-        others = [j for j, span in plan.items() if not span.logits or isinstance(j, ScoreJob)]
-        logits = self._runner.forward([plan[job] for job in (*samplers, *others)])
-        sampled, *scored = logits.split([len(samplers), *(plan[job].logits for job in others)])
-        draws = draw(sampled, [job.draw_request() for job in samplers]) if samplers else []
-        for sampler, drawn in zip(samplers, draws, strict=True):
-            self._advance(sampler, partial(sampler.advance, drawn))
-        for job, rows in zip(others, scored, strict=True):
-            if isinstance(job, ScoreJob) and len(rows):
-                self._advance(job, partial(job.advance, rows))
+    def stop(self) -> None:
+        self._commands.close(UnavailableError("The server is stopping."))
 
-    def _execute_singly(self, plan: dict[Job, Span]) -> None:
-        for job, span in plan.items():
-            try:
-                self._execute({job: span})
-            except Exception as error:
-                self._finish(job, _as_server_error(error))
-                # Later spans may rely on slots that this one was to fill.
-                self.scheduler.reset()
-                return
+    # Requests
 
-    def _advance(self, job: Job, advance: Callable[[int], Result | None]) -> None:
-        try:
-            result = advance(self.policy_version)
-        except Exception as error:
-            self._finish(job, _as_server_error(error))
-            return
-        if job.done:
-            self.scheduler.remove(job)
-        if result is not None:
-            job.deliver(result)
+    def submit(self, jobs: Iterable[Job]) -> None:
+        self._commands.send(partial(self._accept, jobs))
 
-    def _finish(self, job: Job, result: Result) -> None:
-        self.scheduler.remove(job)
-        job.deliver(result)
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        self._commands.offer(lambda: [self.scheduler.remove(job) for job in jobs])
 
-    def _apply_commands(self) -> None:
-        # Only those that are here already, so that a stream of arrivals cannot hold up the step.
-        for _ in range(self._commands.qsize()):
-            self._commands.get()()
+    def nudge(self) -> None:
+        """Makes an idle engine look at its jobs again."""
+        self._commands.offer()
 
-    def _apply_commits(self) -> None:
-        while self._commits:
-            commit = self._commits[0]
-            if not commit.result.cancelled() and any(map(commit.waits_for, self.scheduler)):
-                return
-            if commit.result.set_running_or_notify_cancel():
-                self._swap(commit)
-            self._commits.popleft()
+    def abort(self, request_id: str | None) -> Future[int]:
+        return self._commands.call(
+            lambda: self._abort(lambda job: request_id in (None, job.request.request_id))
+        )
 
-    def _swap(self, commit: _Commit) -> None:
-        began = time.perf_counter()
-        commit.swap()
-        if commit.in_flight is InFlight.ABORT:
+    # Weights
+
+    def commit(
+        self, swap: Callable[[], None], policy_version: int | None, in_flight: InFlight
+    ) -> Future[tuple[int, float]]:
+        """Runs `swap` between two steps. Gives the new version and the seconds that it took."""
+
+        def apply() -> tuple[int, float]:
+            began = time.perf_counter()
+            swap()
+            self._outdate(None, in_flight)
+            self.suspended, self._refusal = False, None
+            if self.sleep_level is SleepLevel.WEIGHTS:
+                self._wake()
+            return self.policies.advance(BASE, policy_version), time.perf_counter() - began
+
+        return self._change(apply, in_flight)
+
+    def commit_adapter(
+        self, name: str, lora: Lora, policy_version: int | None, in_flight: InFlight
+    ) -> Future[tuple[int, float]]:
+        """Like `commit`. Other adapters' sequences and prefixes are left as they are."""
+
+        def apply() -> tuple[int, float]:
+            began = time.perf_counter()
+            self._outdate(name, in_flight)
+            return self.policies.advance(name, policy_version, lora), time.perf_counter() - began
+
+        return self._change(apply, in_flight, name)
+
+    def unload_adapter(self, name: str) -> Future[None]:
+        def apply() -> None:
+            if name == BASE or name not in self.policies:
+                raise self.policies.unknown(name)
+            self._abort(lambda job: job.namespace == name)
+            self.scheduler.reset(name)
+            del self.policies[name]
+
+        return self._change(apply, InFlight.ABORT, name)
+
+    def suspend(self, in_flight: InFlight) -> Future[None]:
+        """Once it is done, nothing reads the weights until the next `commit`. Requests wait."""
+
+        def apply() -> None:
+            self._outdate(None, in_flight)
+            self.suspended = True
+
+        return self._change(apply, in_flight)
+
+    def refuse(self, reason: str) -> None:
+        """Fails every request, present and future, until the next `commit`."""
+
+        def apply() -> None:
+            self._refusal = reason
             for job in self.scheduler:
-                if job.started and isinstance(job, SampleJob):
-                    self._finish(job, job.abort())
-        self.scheduler.reset(keep_started=commit.in_flight is InFlight.KEEP)
-        label = commit.policy_version
-        self.policy_version = (self.policy_version + 1) % 2**64 if label is None else label
-        commit.result.set_result((self.policy_version, time.perf_counter() - began))
+                self._executor.fail(job, PreconditionError(reason))
 
-    def _send(self, command: Callable[[], object]) -> None:
-        with self._gate:
-            if self._stopped is not None:
-                raise self._reason()
-            self._commands.put(command)
+        self._commands.offer(apply)
 
-    def _refuse(self, reason: RolloutError) -> None:
-        with self._gate:
-            self._stopped = self._stopped or reason
-            self._commands.put(lambda: None)
+    def reset_prefix_cache(self) -> Future[None]:
+        return self._commands.call(partial(self.scheduler.reset, keep_started=True))
 
-    def _reason(self) -> RolloutError:
-        """A new instance each time, since every raise adds to an exception's traceback."""
-        assert self._stopped is not None
-        return type(self._stopped)(*self._stopped.args)
+    # Pausing and sleeping
+
+    def pause(self, seconds: float) -> Future[None]:
+        """For so long from now on. 0 ends a pause."""
+
+        def apply() -> None:
+            self._paused_until = time.monotonic() + seconds
+
+        return self._commands.call(apply)
+
+    def sleep(self, level: SleepLevel) -> Future[None]:
+        """Frees the cache. At the deeper level, the caller goes on to free the weights."""
+
+        def apply() -> None:
+            self.scheduler.reset()
+            self._runner.allocate(1)
+            self.sleep_level = max(self.sleep_level, level)
+            self.suspended |= level is SleepLevel.WEIGHTS
+
+        return self._change(apply, InFlight.RECOMPUTE)
+
+    def wake(self) -> Future[None]:
+        def apply() -> None:
+            if self.sleep_level is SleepLevel.WEIGHTS:
+                raise PreconditionError(
+                    "The server freed its weights when it went to sleep. "
+                    "Send it a whole update, which wakes it."
+                )
+            if self.sleep_level:
+                self._wake()
+
+        return self._change(apply, InFlight.KEEP, BASE)
+
+    # On the engine's thread
+
+    def _accept(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if self._refusal:
+                job.outbox.deliver(PreconditionError(self._refusal))
+            elif job.namespace not in self.policies and not job.request.min_policy_version:
+                job.outbox.deliver(self.policies.unknown(job.namespace))
+            else:
+                self.scheduler.add(job)
+
+    def _may_run(self, paused: bool, job: Job) -> bool:
+        if job.outbox.full_since is not None:
+            return False
+        if job.started:
+            return not paused or any(change.waits_for(job) for change in self._changes)
+        if paused or any(change.concerns(job) for change in self._changes):
+            return False
+        return self.policies.reached(job.namespace, job.request.min_policy_version)
+
+    def _set_aside_unread(self) -> None:
+        """A caller that does not read may hold neither room in the batch nor a change."""
+        for job in [job for job in self.scheduler.running if job.outbox.full_since is not None]:
+            self.scheduler.preempt(job)
+        for job in filter(self._changes[0].waits_for, self.scheduler) if self._changes else ():
+            since = job.outbox.full_since
+            if since is not None and time.monotonic() - since > READER_PATIENCE_SECONDS:
+                reason = "The caller stopped reading its replies while an update waited for it."
+                self._executor.fail(job, DeadlineExceededError(reason))
+
+    def _change(
+        self, apply: Callable[[], T], in_flight: InFlight, adapter: str | None = None
+    ) -> Future[T]:
+        change = _Change(apply, in_flight, adapter)
+        self._commands.send(partial(self._changes.append, change))
+        return change.result
+
+    def _apply_changes(self) -> None:
+        while self._changes:
+            change = self._changes[0]
+            apply = change.apply
+            if not change.result.cancelled() and any(map(change.waits_for, self.scheduler)):
+                if not (self.suspended or self.sleep_level):
+                    return
+                apply = _cannot_drain
+            settle(self._changes.popleft().result, apply)
+
+    def _outdate(self, adapter: str | None, in_flight: InFlight) -> None:
+        if in_flight is InFlight.ABORT:
+            self._abort(
+                lambda j: j.started and isinstance(j, SampleJob) and adapter in (None, j.namespace)
+            )
+        self.scheduler.reset(adapter, keep_started=in_flight is not InFlight.RECOMPUTE)
+
+    def _abort(self, chosen: Callable[[Job], bool]) -> int:
+        jobs = list(filter(chosen, self.scheduler))
+        for job in jobs:
+            self._executor.abort(job)
+        return len(jobs)
+
+    def _wake(self) -> None:
+        self._runner.allocate(self.scheduler.pool.capacity)
+        self.sleep_level = SleepLevel.AWAKE
 
     def _fail_everything(self) -> None:
-        self._apply_commands()
+        self._commands.run_pending()
         for job in self.scheduler:
-            self._finish(job, self._reason())
-        for commit in self._commits:
-            if commit.result.running() or commit.result.set_running_or_notify_cancel():
-                commit.result.set_exception(self._reason())
+            self._executor.fail(job, self._commands.reason())
+        for change in self._changes:
+            settle(change.result, partial(_raise, self._commands.reason()))
 
 
-def _as_server_error(error: Exception) -> RolloutError:
-    if isinstance(error, RolloutError):
-        return error
-    _log.error("A request failed.", exc_info=error)
-    return ServerError(f"The request failed in the engine: {error!r}")
+def _cannot_drain() -> NoReturn:
+    raise PreconditionError(
+        "Samples cannot be drained while the server sleeps or lacks weights. "
+        "Choose another in-flight mode, or abort them first."
+    )
+
+
+def _raise(error: RolloutError) -> NoReturn:
+    raise error

@@ -1,21 +1,19 @@
 """The two kinds of sequence that the engine runs, and the results that they build up."""
 
-from collections.abc import Callable
+import time
 
 import torch
 
-from rollout_grpc.core.errors import RolloutError, ServerError
-from rollout_grpc.core.generation import FinishReason, GenerateRequest, Sample
+from rollout_grpc.core.errors import ConflictError, ServerError
+from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption, Sample
 from rollout_grpc.core.scoring import ScoreRequest, Scores
+from rollout_grpc.engine.mailbox import CAPACITY, Outbox
 from rollout_grpc.model.randomness import uniforms
+from rollout_grpc.model.runner import Context
 from rollout_grpc.model.sampling import Draw, DrawRequest
 from rollout_grpc.model.scoring import score
 from rollout_grpc.model.text import TextStream
 from rollout_grpc.scheduling.sequence import Sequence
-
-Result = Sample | Scores | RolloutError
-Deliver = Callable[[Result], None]
-"""Called on the engine's thread. It must not block."""
 
 
 class SampleJob(Sequence):
@@ -24,95 +22,122 @@ class SampleJob(Sequence):
     def __init__(
         self,
         request: GenerateRequest,
-        deliver: Deliver,
+        outbox: Outbox,
         *,
         prompt: tuple[int, ...],
-        index: int,
+        sample: Resumption,
         seed: int,
         max_length: int,
         stop_token_ids: frozenset[int],
         text: TextStream,
     ) -> None:
-        super().__init__(prompt, len(prompt) - 1, request.min_policy_version)
-        self.deliver = deliver
+        tokens = prompt + sample.token_ids
+        super().__init__(tokens, len(tokens) - 1, request.adapter)
+        self.request, self.outbox = request, outbox
+        self.context = Context(self.token_ids)
+        self.arrived = time.monotonic()
+        self.prompt_tokens = len(prompt)
         self.finish_reason: FinishReason | None = None
-        self._request = request
-        self._prompt_tokens = len(prompt)
-        self._index, self._seed = index, seed
+        self._index, self._seed = sample.index, seed
         self._max_length, self._stop_token_ids = max_length, stop_token_ids
+        self._script = request.script[sample.index] if request.script else None
+        self._unsent_prompt = prompt if request.return_prompt_token_ids else ()
         self._text = text
         self._draws: list[Draw] = []
         self._versions: list[int] = []
+        self._numbers = 0
+        if sample.token_ids:
+            for token in sample.token_ids:
+                text.add(token)
+            text.take(last=False)
+            self._unsent_prompt = ()
 
     @property
     def done(self) -> bool:
         return self.finish_reason is not None
 
     def draw_request(self) -> DrawRequest:
-        request = self._request
-        dice = uniforms(self._seed, self._index, len(self.token_ids))
+        request, position = self.request, len(self.token_ids)
         return DrawRequest(
             request.sampling,
-            dice,
+            uniforms(self._seed, self._index, position),
             self.token_ids,
             request.top_logprobs,
             request.return_sampling_mask,
+            self._script[position - self.prompt_tokens] if self._script else None,
         )
 
-    def advance(self, draw: Draw | None, policy_version: int) -> Sample | None:
-        """Takes the next token, and returns a piece if one is due."""
+    def advance(self, draw: Draw | None, policy_version: int) -> None:
         if draw is None:
             raise _not_finite(self.logits_from, policy_version)
         self.token_ids.append(draw.token_id)
         self.logits_from += 1
         self._draws.append(draw)
         self._versions.append(policy_version)
-        if self._text.add(draw.token_id) or draw.token_id in self._stop_token_ids:
+        self._numbers += 3 + 2 * len(draw.top.token_ids) + len(draw.mask)
+        script_ended = self._script and len(self.token_ids) == self.prompt_tokens + len(
+            self._script
+        )
+        if self._text.add(draw.token_id) or draw.token_id in self._stop_token_ids or script_ended:
             self.finish_reason = FinishReason.STOP
         elif len(self.token_ids) >= self._max_length:
             self.finish_reason = FinishReason.LENGTH
-        return self._piece() if self.done or self._request.stream else None
 
-    def abort(self) -> Sample:
-        self.finish_reason = FinishReason.ABORT
-        return self._piece()
-
-    def _piece(self) -> Sample:
-        draws, versions, request = self._draws, self._versions, self._request
-        self._draws, self._versions = [], []
-        return Sample(
+    def publish(self) -> None:
+        """Delivers a piece if one is due. A very large sample leaves in pieces, asked or not."""
+        if not (self.done or self.request.stream or self._numbers > CAPACITY // 8):
+            return
+        draws, request = self._draws, self.request
+        piece = Sample(
             index=self._index,
             token_ids=tuple(draw.token_id for draw in draws),
             logprobs=tuple(draw.logprob for draw in draws),
-            policy_versions=tuple(versions),
+            policy_versions=tuple(self._versions),
             top_logprobs=tuple(draw.top for draw in draws) if request.top_logprobs else (),
             sampling_masks=tuple(d.mask for d in draws) if request.return_sampling_mask else (),
             text=self._text.take(last=self.done),
             finish_reason=self.finish_reason,
-            prompt_tokens=self._prompt_tokens if self.done else 0,
-            cached_prompt_tokens=self.cached_tokens if self.done else 0,
+            prompt_tokens=self.prompt_tokens if self.done else 0,
+            cached_prompt_tokens=min(self.cached_tokens, self.prompt_tokens) if self.done else 0,
+            prompt_token_ids=self._unsent_prompt,
         )
+        self.outbox.deliver(piece, self._numbers)
+        self._draws, self._versions, self._numbers, self._unsent_prompt = [], [], 0, ()
+
+    def abort(self) -> None:
+        self.finish_reason = FinishReason.ABORT
+        self.publish()
 
 
 class ScoreJob(Sequence):
-    def __init__(self, request: ScoreRequest, deliver: Deliver) -> None:
-        super().__init__(request.token_ids[:-1], request.start - 1, request.min_policy_version)
-        self.deliver = deliver
-        self._request = request
+    def __init__(self, request: ScoreRequest, outbox: Outbox) -> None:
+        super().__init__(request.token_ids[:-1], request.start - 1, request.adapter)
+        self.request, self.outbox = request, outbox
+        self.context = Context(self.token_ids)
+        self.prompt_tokens = len(self.token_ids)
+        self._scores: Scores | None = None
 
     @property
     def done(self) -> bool:
         return self.logits_from == len(self.token_ids)
 
-    def advance(self, logits: torch.Tensor, policy_version: int) -> Scores:
+    def advance(self, logits: torch.Tensor, policy_version: int) -> None:
         """Scores the next `len(logits)` positions."""
-        request, first = self._request, self.logits_from + 1
+        request, first = self.request, self.logits_from + 1
         targets = request.token_ids[first : first + len(logits)]
         positions = score(logits, targets, request.k, request.temperature)
         if positions is None:
             raise _not_finite(self.logits_from + len(logits) - 1, policy_version)
         self.logits_from += len(logits)
-        return Scores(positions, policy_version)
+        self._scores = Scores(positions, policy_version)
+
+    def publish(self) -> None:
+        if scores := self._scores:
+            self.outbox.deliver(scores, len(scores.positions) * (8 + 2 * self.request.k))
+        self._scores = None
+
+    def abort(self) -> None:
+        self.outbox.deliver(ConflictError("The call was aborted before all of it was scored."))
 
 
 Job = SampleJob | ScoreJob

@@ -25,3 +25,10 @@ class EngineOptions:
     """Use torch's public operators alone."""
     deterministic: bool = False
     """Refuse any route whose result depends on the rest of the batch."""
+    runner: str | None = None
+    """Either "flat" or "native"."""
+    trust_remote_code: bool = False
+    max_queued_sequences: int = 8192
+    """Running ones included. While there are so many, further requests are refused."""
+    in_place_updates: bool = False
+    """Write updates straight into the model, with no second copy and no way back."""

@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from rollout_grpc.core.errors import ConflictError, UnavailableError
+from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, InFlight, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.engine.engine import Engine
 from rollout_grpc.weights.staging import Staging
 from rollout_grpc.weights.store import WeightStore
 
@@ -48,12 +50,11 @@ class WeightUpdates:
     never sees half a swap, and an update never starts before the last one's work has ended.
     """
 
-    def __init__(
-        self, store: WeightStore, commit: Commit, served_version: Callable[[], int]
-    ) -> None:
+    def __init__(self, store: WeightStore, engine: Engine, *, in_place: bool = False) -> None:
+        self.totals = UpdateTotals()
         self._store = store
-        self._commit = commit
-        self._served_version = served_version
+        self._commit = engine.commit
+        self._served_version = lambda: engine.policy_version
         self._worker = _Worker()
         self._turn = asyncio.Lock()
         self._open: _StagedUpdate | None = None

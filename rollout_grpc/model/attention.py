@@ -32,6 +32,8 @@ class StepAttention(ABC):
 class CachedAttention(StepAttention):
     def __init__(self, batch: FlatBatch, cache: KVCache) -> None:
         self.batch = batch
+        self.hooked = False
+        """Modules have hooks in this step, so none may be bypassed."""
         self._layers = iter(cache.layers)
 
     def next_layer(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -17,6 +17,8 @@ class FlatBatch:
         self.device = device
         # Sorting by slots makes neighbours of the sequences that share a prefix.
         order = sorted(range(len(spans)), key=lambda index: spans[index].slots)
+        self.order = order
+        """For each of `spans`, its place among the spans as they were given."""
         self.spans = [spans[index] for index in order]
         counts = np.array([len(span.token_ids) for span in self.spans])
         lengths = np.array([len(span.slots) for span in self.spans])
@@ -36,6 +38,11 @@ class FlatBatch:
         wanted = (range(end - s.logits, end) for s, end in zip(spans, ends_as_given, strict=True))
         self.logit_rows = np.fromiter(chain(*wanted), np.int64)
         """The rows that need logits, in the order in which the spans were given."""
+
+    def rows_of(self, wanted: Sequence[bool]) -> torch.Tensor:
+        """The rows of some spans. `wanted` is in the order in which the spans were given."""
+        counts = [len(span.token_ids) for span in self.spans]
+        return self.tensor(np.flatnonzero(np.array(wanted)[self.order].repeat(counts)))
 
     def tensor(self, values: ArrayLike) -> torch.Tensor:
         return to_device(values, self.device)

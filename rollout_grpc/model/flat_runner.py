@@ -10,6 +10,8 @@ from rollout_grpc.core.plan import Span
 from rollout_grpc.model import cache
 from rollout_grpc.model.attention import IMPLEMENTATION, ShapeRecorder, StepAttention
 from rollout_grpc.model.batch import FlatBatch
+from rollout_grpc.model.lora import adapted
+from rollout_grpc.model.runner import Context
 from rollout_grpc.model.tuning import Tuning
 
 
@@ -19,6 +21,7 @@ class FlatRunner:
     def __init__(self, model: PreTrainedModel, tuning: Tuning) -> None:
         model.set_attn_implementation(IMPLEMENTATION)
         self._model, self._device, self._dtype = model, model.device, model.dtype
+        self._modules = dict(model.named_modules())
         self._attention = tuning.attention
         self.summary = tuning.summary
         self.batch_invariant = tuning.batch_invariant
@@ -31,10 +34,15 @@ class FlatRunner:
     def allocate(self, slots: int) -> None:
         self._cache = cache.KVCache(self._shapes, slots, self._dtype, self._device)
 
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+    def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
         batch = FlatBatch(spans, self._device)
         self._cache.reserve(int(batch.writes.max()) + 1)
-        return self._run(batch, self._attention(batch, self._cache))
+        loras = dict.fromkeys(context.lora for context in contexts if context.lora)
+        rows = {lora: batch.rows_of([c.lora is lora for c in contexts]) for lora in loras}
+        attention = self._attention(batch, self._cache)
+        attention.hooked = bool(rows)
+        with adapted(self._modules, rows):
+            return self._run(batch, attention)
 
     def _run(self, batch: FlatBatch, attention: StepAttention) -> torch.Tensor:
         logits: torch.Tensor = self._model(

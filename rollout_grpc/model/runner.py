@@ -1,11 +1,22 @@
 """What the engine needs from whatever runs the model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from rollout_grpc.core.plan import Span
+from rollout_grpc.model.lora import Lora
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    """What one sequence's spans are computed under. It is one object for the sequence's life."""
+
+    token_ids: list[int]
+    """The whole sequence so far."""
+    lora: Lora | None = None
 
 
 class Runner(Protocol):
@@ -22,7 +33,7 @@ class Runner(Protocol):
         """What one cache slot costs."""
 
     def allocate(self, slots: int) -> None:
-        """Replaces the cache with an empty one."""
+        """Replaces the cache with an empty one, and frees the old one's memory."""
 
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+    def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
         """Fills the spans' slots. Returns the `[rows, vocabulary]` logits that they ask for."""

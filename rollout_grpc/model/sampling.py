@@ -22,6 +22,8 @@ class DrawRequest(NamedTuple):
     """The prompt and the output so far, for the penalty."""
     top_logprobs: int = 0
     return_mask: bool = False
+    forced: int | None = None
+    """Take this token. Nothing is truncated then, since truncation could rule it out."""
 
 
 class Draw(NamedTuple):
@@ -42,7 +44,8 @@ def draw(logits: torch.Tensor, requests: Sequence[DrawRequest]) -> list[Draw | N
     rows_by_width: dict[int, list[int]] = defaultdict(list)
     for row, request in enumerate(requests):
         if sound[row]:
-            rows_by_width[shortlist_width(request.params, vocab_size)].append(row)
+            width = shortlist_width(request.params, vocab_size) if request.forced is None else 0
+            rows_by_width[width].append(row)
 
     draws: list[Draw | None] = [None] * len(requests)
     while rows_by_width:
@@ -85,6 +88,9 @@ def _pick(
 
 def _draw_whole(scores: torch.Tensor, requests: Sequence[DrawRequest]) -> Sequence[Draw | None]:
     picks, normaliser = _pick(scores, requests)
+    for row, request in enumerate(requests):
+        if request.forced is not None:
+            picks[row] = request.forced
     logprobs = scores.gather(1, picks) - normaliser
     tops = [TopLogprobs()] * len(requests)
     if count := max(request.top_logprobs for request in requests):

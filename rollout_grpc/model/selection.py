@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.plan import Span
 from rollout_grpc.model.flat_runner import FlatRunner
-from rollout_grpc.model.runner import Runner
+from rollout_grpc.model.runner import Context, Runner
 from rollout_grpc.model.tuning import Tuning, tune
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")
@@ -77,7 +77,9 @@ class _Trial:
             [self._span(0, 0, 7), self._span(1, 3, 5)],
             [self._span(0, 7, 8), self._span(1, 5, 7)],
         ]
-        error = torch.cat([runner.forward(step) for step in steps]).float() - self._expected
+        contexts = [Context([self._tokens[slot] for slot in slots]) for slots in self._sequences]
+        logits = torch.cat([runner.forward(step, contexts) for step in steps])
+        error = logits.float() - self._expected
         return bool(error.norm() <= self._tolerance * self._expected.norm())
 
     def _span(self, sequence: int, start: int, stop: int) -> Span:

@@ -53,7 +53,7 @@ class TextCodec:
     """Without a tokenizer, it serves token ids alone."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._decode: Callable[[list[int]], Any] = lambda _: ""
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             self._decode = partial(backend.decode, skip_special_tokens=True)
@@ -68,13 +68,18 @@ class TextCodec:
         if request.prompt:
             has_bos = bool(tokenizer.bos_token) and request.prompt.startswith(tokenizer.bos_token)
             return tuple(tokenizer.encode(request.prompt, add_special_tokens=not has_bos))
+        return self.encode_chat([{"role": m.role, "content": m.content} for m in request.messages])
+
+    def encode_chat(self, chat: list[dict[str, Any]], **options: Any) -> tuple[int, ...]:
+        """`options` go to the chat template: `tools`, for one."""
+        tokenizer = self._require("a chat prompt")
         if not tokenizer.chat_template:
             raise InvalidRequestError(
                 "The model has no chat template. Send text or token ids in place of messages."
             )
-        chat = [{"role": message.role, "content": message.content} for message in request.messages]
+        options = {"add_generation_prompt": True} | options
         try:
-            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(f"The chat template refused the messages: {error}") from error
         return tuple(tokenizer.encode(str(text), add_special_tokens=False))
@@ -85,8 +90,8 @@ class TextCodec:
         return TextStream(self._decode, stop)
 
     def _require(self, purpose: str) -> PreTrainedTokenizerBase:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise InvalidRequestError(
                 f"The served folder has no tokenizer, which {purpose} needs. Use token ids."
             )
-        return self._tokenizer
+        return self.tokenizer

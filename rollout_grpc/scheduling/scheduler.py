@@ -1,13 +1,13 @@
 """First come, first served, with chunked prefill, shared prefixes and preemption."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from rollout_grpc.core.plan import NO_SLOT, Span
 from rollout_grpc.scheduling.sequence import Sequence
-from rollout_grpc.scheduling.slots import ROOT, SlotPool
+from rollout_grpc.scheduling.slots import SlotPool
 
 S = TypeVar("S", bound=Sequence)
 
@@ -32,6 +32,8 @@ class Scheduler(Generic[S]):
         self.pool = pool
         self.running: list[S] = []
         self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.preemptions = 0
+        """How often a full cache has sent a sequence back to wait."""
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
         self._max_step_logits = max_step_logits
@@ -50,42 +52,56 @@ class Scheduler(Generic[S]):
             self.running.remove(sequence)
             self._release(sequence)
 
-    def plan(self, policy_version: int, *, admit_new: bool = True) -> dict[S, Span]:
-        """The next step. A span may read slots that an earlier span of the same step fills."""
+    def plan(self, may_run: Callable[[S], bool] = lambda _: True) -> dict[S, Span]:
+        """The next step. A span may read slots that an earlier span of the same step fills.
+
+        A sequence that may not run keeps its place, and holds up nobody.
+        """
         plan: dict[S, Span] = {}
         budget = _Budget(self._max_step_tokens, self._max_step_logits)
         # Preemption shortens the list from its end, where nothing is planned yet.
-        for sequence in self.running:
+        for sequence in filter(may_run, self.running):
             count = self._next_count(sequence, budget)
             while self.pool.available < count and self.running[-1] is not sequence:
-                self._preempt(self.running[-1])
+                self.preempt(self.running[-1])
+                self.preemptions += 1
             if count := min(count, self.pool.available):
                 plan[sequence] = self._extend(sequence, count, budget)
 
-        ready = (
-            sequence
-            for sequence in list(self.waiting)
-            if sequence.started or (admit_new and sequence.min_policy_version <= policy_version)
-        )
-        for sequence in ready:
+        for sequence in filter(may_run, list(self.waiting)):
             if not (budget.tokens and budget.logits and self._admit(sequence)):
                 break
             plan[sequence] = self._extend(sequence, self._next_count(sequence, budget), budget)
         return plan
 
-    def reset(self, *, keep_started: bool = False) -> None:
-        """Declares the cache out of date. Sequences compute theirs again, unless they keep it."""
-        self.pool.forget()
+    def reset(self, namespace: str | None = None, *, keep_started: bool = False) -> None:
+        """Declares the cache out of date, or one namespace of it.
+
+        Its sequences compute theirs again, unless they keep it.
+        """
+        if namespace is None:
+            self.pool.forget()
+        else:
+            self.pool.retire(namespace)
         for sequence in self.running[::-1]:
+            if namespace not in (None, sequence.namespace):
+                continue
             if keep_started and sequence.started:
                 sequence.stale = True
             else:
-                self._preempt(sequence)
+                self.preempt(sequence)
+
+    def preempt(self, sequence: S) -> None:
+        """Takes a sequence's slots, and puts it first in the queue."""
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
 
     def _admit(self, sequence: S) -> bool:
         if len(self.running) >= self._max_sequences:
             return False
-        sequence.slots.extend(self.pool.share(ROOT, sequence.token_ids[: sequence.logits_from]))
+        root = self.pool.root(sequence.namespace)
+        sequence.slots.extend(self.pool.share(root, sequence.keys(0, sequence.logits_from)))
         # Without room for everyone's next token, it would be preempted at once.
         promised = sum(other.uncomputed + 1 for other in self.running)
         if self.pool.available < promised + sequence.uncomputed:
@@ -105,23 +121,19 @@ class Scheduler(Generic[S]):
     def _extend(self, sequence: S, count: int, budget: _Budget) -> Span:
         slots, start = sequence.slots, len(sequence.slots)
         token_ids = sequence.token_ids[start : start + count]
+        keys, root = sequence.keys(start, start + count), self.pool.root(sequence.namespace)
         if not sequence.stale:
             # A cached token whose logits are wanted is computed again, but stored only once.
-            slots.extend(self.pool.share(slots[-1] if slots else ROOT, token_ids))
+            slots.extend(self.pool.share(slots[-1] if slots else root, keys))
         writes = [NO_SLOT] * (len(slots) - start)
-        for token in token_ids[len(writes) :]:
-            edge = None if sequence.stale else (slots[-1] if slots else ROOT, token)
+        for key in keys[len(writes) :]:
+            edge = None if sequence.stale else (slots[-1] if slots else root, key)
             slots.append(self.pool.allocate(edge))
             writes.append(slots[-1])
         logits = max(0, len(slots) - sequence.logits_from)
         budget.tokens -= count
         budget.logits -= logits
         return Span(token_ids, start, slots, writes, logits)
-
-    def _preempt(self, sequence: S) -> None:
-        self.remove(sequence)
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
 
     def _release(self, sequence: S) -> None:
         self.pool.release(sequence.slots)

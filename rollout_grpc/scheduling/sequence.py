@@ -7,11 +7,18 @@ from collections.abc import Iterable
 class Sequence:
     """Tokens to run through the model, whose logits are wanted from some position on."""
 
-    def __init__(self, token_ids: Iterable[int], logits_from: int, min_policy_version: int) -> None:
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        logits_from: int,
+        namespace: str = "",
+        prompt_keys: tuple[int, ...] = (),
+    ) -> None:
         self.token_ids = list(token_ids)
         self.logits_from = logits_from
         """The first position whose logits are still wanted. The owner moves it on."""
-        self.min_policy_version = min_policy_version
+        self.namespace = namespace
+        """It shares a prefix only with sequences of the same namespace."""
         self.slots = array("i")
         """One for each token that is computed, or planned for this step."""
         self.cached_tokens = 0
@@ -19,6 +26,7 @@ class Sequence:
         self.stale = False
         """Its cache dates from before a commit, so it shares none of it."""
         self._first_logits = logits_from
+        self._prompt_keys = prompt_keys
 
     @property
     def started(self) -> bool:
@@ -28,3 +36,8 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.token_ids) - len(self.slots)
+
+    def keys(self, start: int, stop: int) -> list[int]:
+        """What the cache knows these tokens by: their ids, unless the prompt came with keys."""
+        keyed = self._prompt_keys[start:stop]
+        return [*keyed, *self.token_ids[start + len(keyed) : stop]]

@@ -1,16 +1,14 @@
 """The cache's slots, one per token, and the index that finds a prefix among them."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Reversible
-
-ROOT = -1
-"""The parent of a sequence's first token."""
 
 
 class SlotPool:
     """Counts who holds each slot, and keeps released prefixes until their room is needed.
 
-    The index is a trie whose edges are `(parent slot, token)`. Whoever holds a slot holds its
+    The index is a trie whose edges are `(parent slot, key)`. Whoever holds a slot holds its
     parent too, and sequences release from their end, so a child is always evicted before its
     parent, and no edge outlives the meaning of its parent's number.
     """
@@ -25,16 +23,24 @@ class SlotPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._slot_at: dict[tuple[int, int], int] = {}
         self._edge_to: dict[int, tuple[int, int]] = {}
+        self._roots: dict[str, int] = {}
+        self._unused_roots = itertools.count(-1, -1)
 
     @property
     def available(self) -> int:
         return self.capacity - self.used
 
-    def share(self, parent: int, token_ids: Iterable[int]) -> list[int]:
-        """Holds and returns the slots of as many of the tokens as are cached after `parent`."""
+    def root(self, namespace: str) -> int:
+        """The parent of a first token. Namespaces share nothing."""
+        if namespace not in self._roots:
+            self._roots[namespace] = next(self._unused_roots)
+        return self._roots[namespace]
+
+    def share(self, parent: int, keys: Iterable[int]) -> list[int]:
+        """Holds and returns the slots of as many of the keys as are cached after `parent`."""
         slots = []
-        for token in token_ids:
-            slot = self._slot_at.get((parent, token))
+        for key in keys:
+            slot = self._slot_at.get((parent, key))
             if slot is None:
                 break
             if not self._holders[slot]:
@@ -73,6 +79,10 @@ class SlotPool:
                 self._evictable[slot] = None
             else:
                 self._blank.append(slot)
+
+    def retire(self, namespace: str) -> None:
+        """Nobody finds that namespace's prefixes again. They leave as their room is needed."""
+        self._roots.pop(namespace, None)
 
     def forget(self) -> None:
         """Empties the index. Held slots stay with their holders, but nobody else finds them."""

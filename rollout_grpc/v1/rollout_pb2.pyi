@@ -91,6 +91,29 @@ D_TYPE_FLOAT16: DType.ValueType  # 3
 D_TYPE_INT64: DType.ValueType  # 4
 Global___DType: _TypeAlias = DType  # noqa: Y015
 
+class _SleepLevel:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SleepLevelEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SleepLevel.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SLEEP_LEVEL_UNSPECIFIED: _SleepLevel.ValueType  # 0
+    """In a request, the same as CACHE. In a reply, the server is awake."""
+    SLEEP_LEVEL_CACHE: _SleepLevel.ValueType  # 1
+    """The cache is freed."""
+    SLEEP_LEVEL_WEIGHTS: _SleepLevel.ValueType  # 2
+    """The weights are freed too."""
+
+class SleepLevel(_SleepLevel, metaclass=_SleepLevelEnumTypeWrapper): ...
+
+SLEEP_LEVEL_UNSPECIFIED: SleepLevel.ValueType  # 0
+"""In a request, the same as CACHE. In a reply, the server is awake."""
+SLEEP_LEVEL_CACHE: SleepLevel.ValueType  # 1
+"""The cache is freed."""
+SLEEP_LEVEL_WEIGHTS: SleepLevel.ValueType  # 2
+"""The weights are freed too."""
+Global___SleepLevel: _TypeAlias = SleepLevel  # noqa: Y015
+
 @_typing.final
 class GenerateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -104,6 +127,11 @@ class GenerateRequest(_message.Message):
     RETURN_SAMPLING_MASK_FIELD_NUMBER: _builtins.int
     MIN_POLICY_VERSION_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    RETURN_ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     n: _builtins.int
     """Number of samples. Default 1."""
@@ -114,7 +142,17 @@ class GenerateRequest(_message.Message):
     min_policy_version: _builtins.int
     """Wait, within the call's deadline, until the served policy is at least this version."""
     stream: _builtins.bool
-    """Send tokens as they are sampled. Otherwise each sample is sent when it ends."""
+    """Send tokens as they are sampled. Otherwise a sample is sent when it ends, or has grown large."""
+    adapter: _builtins.str
+    """Sample through this LoRA adapter. `min_policy_version` and `policy_versions` are then the
+    adapter's. One that is not loaded is waited for if `min_policy_version` is set, else refused.
+    """
+    return_prompt_token_ids: _builtins.bool
+    """Also return the prompt as the model saw it, with its images' places expanded."""
+    return_routed_experts: _builtins.bool
+    """Also return the experts that each position was routed to."""
+    request_id: _builtins.str
+    """The caller's name for this call, for `Abort`. Several calls may share one."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exactly one of `prompt_token_ids`, `prompt` and `messages` is set. Token ids are used as
@@ -127,6 +165,12 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___SamplingParams: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """PNG, JPEG or WebP files, in the order of their places in the prompt. In ids or text, a place is
+        the model's image token, or its expansion by the model's processor.
+        """
+
     def __init__(
         self,
         *,
@@ -139,10 +183,15 @@ class GenerateRequest(_message.Message):
         return_sampling_mask: _builtins.bool = ...,
         min_policy_version: _builtins.int = ...,
         stream: _builtins.bool = ...,
+        adapter: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
+        return_prompt_token_ids: _builtins.bool = ...,
+        return_routed_experts: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "messages", b"messages", "min_policy_version", b"min_policy_version", "n", b"n", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "return_sampling_mask", b"return_sampling_mask", "sampling", b"sampling", "stream", b"stream", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "adapter", b"adapter", "images", b"images", "messages", b"messages", "min_policy_version", b"min_policy_version", "n", b"n", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "return_prompt_token_ids", b"return_prompt_token_ids", "return_routed_experts", b"return_routed_experts", "return_sampling_mask", b"return_sampling_mask", "sampling", b"sampling", "stream", b"stream", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
@@ -156,17 +205,23 @@ class ChatMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    IMAGE_COUNT_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     content: _builtins.str
+    image_count: _builtins.int
+    """How many of the request's images come before `content`. If no message claims any, they all
+    belong to the last user message.
+    """
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        image_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image_count", b"image_count", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -276,6 +331,8 @@ class GenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     text: _builtins.str
     finish_reason: Global___FinishReason.ValueType
@@ -303,6 +360,16 @@ class GenerateResponse(_message.Message):
     def sampling_masks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenSet]:
         """Per token, if asked for. An empty set means the whole vocabulary."""
 
+    @_builtins.property
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If asked for. It concatenates over a sample's pieces."""
+
+    @_builtins.property
+    def routed_experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoutedExperts]:
+        """If asked for. It concatenates over a sample's pieces, to one entry for each position that the
+        model has read: the prompt, and every sampled token but the last.
+        """
+
     def __init__(
         self,
         *,
@@ -316,14 +383,41 @@ class GenerateResponse(_message.Message):
         finish_reason: Global___FinishReason.ValueType = ...,
         prompt_tokens: _builtins.int = ...,
         cached_prompt_tokens: _builtins.int = ...,
+        prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        routed_experts: _abc.Iterable[Global___RoutedExperts] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "policy_versions", b"policy_versions", "prompt_tokens", b"prompt_tokens", "sampling_masks", b"sampling_masks", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "policy_versions", b"policy_versions", "prompt_token_ids", b"prompt_token_ids", "prompt_tokens", b"prompt_tokens", "routed_experts", b"routed_experts", "sampling_masks", b"sampling_masks", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class RoutedExperts(_message.Message):
+    """One position's experts: `experts_per_layer` for each mixture-of-experts layer, in turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    EXPERTS_PER_LAYER_FIELD_NUMBER: _builtins.int
+    experts_per_layer: _builtins.int
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        experts: _abc.Iterable[_builtins.int] | None = ...,
+        experts_per_layer: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "experts_per_layer", b"experts_per_layer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoutedExperts: _TypeAlias = RoutedExperts  # noqa: Y015
 
 @_typing.final
 class TopLogprobs(_message.Message):
@@ -380,6 +474,9 @@ class ScoreTopKRequest(_message.Message):
     K_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     MIN_POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The first position to score; position i is scored given the tokens before it. Default 1."""
     k: _builtins.int
@@ -387,8 +484,16 @@ class ScoreTopKRequest(_message.Message):
     temperature: _builtins.float
     """Default 1."""
     min_policy_version: _builtins.int
+    adapter: _builtins.str
+    """As in `GenerateRequest`."""
+    request_id: _builtins.str
+    """As in `GenerateRequest`. An aborted call fails with ABORTED."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in `GenerateRequest`. `start` counts in `token_ids` as given, and lies after the last image."""
+
     def __init__(
         self,
         *,
@@ -397,10 +502,13 @@ class ScoreTopKRequest(_message.Message):
         k: _builtins.int = ...,
         temperature: _builtins.float | None = ...,
         min_policy_version: _builtins.int = ...,
+        adapter: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "_temperature", b"_temperature", "start", b"start", "temperature", b"temperature"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "_temperature", b"_temperature", "k", b"k", "min_policy_version", b"min_policy_version", "start", b"start", "temperature", b"temperature", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "_temperature", b"_temperature", "adapter", b"adapter", "images", b"images", "k", b"k", "min_policy_version", b"min_policy_version", "request_id", b"request_id", "start", b"start", "temperature", b"temperature", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
     _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
@@ -509,6 +617,8 @@ class WeightManifest(_message.Message):
     PARTIAL_FIELD_NUMBER: _builtins.int
     IN_FLIGHT_FIELD_NUMBER: _builtins.int
     WANT_SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    UPDATE_ID_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     """The trainer's label for these weights. Default: the served version plus one. It may repeat
     or go down, as when a run restarts.
@@ -520,9 +630,17 @@ class WeightManifest(_message.Message):
     """Asks for a ring of shared memory, laid out as docs/weights.md says. If the server can make
     one, the response header `rollout-shared-memory` names it. It lasts as long as the call.
     """
+    update_id: _builtins.str
+    """The sender's unique name for this update. If the latest commit had it, this update changes
+    nothing and gets that commit's reply, so a commit whose reply was lost can be sent again.
+    """
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """Batches may declare more."""
+
+    @_builtins.property
+    def adapter(self) -> Global___AdapterSpec:
+        """If set, the tensors are this adapter's, and the model's own weights stay as they are."""
 
     def __init__(
         self,
@@ -532,16 +650,70 @@ class WeightManifest(_message.Message):
         partial: _builtins.bool = ...,
         in_flight: Global___InFlight.ValueType = ...,
         want_shared_memory: _builtins.bool = ...,
+        adapter: Global___AdapterSpec | None = ...,
+        update_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "policy_version", b"policy_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "policy_version", b"policy_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "update_id", b"update_id", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__policy_version: _TypeAlias = _typing.Literal["policy_version"]  # noqa: Y015
     _WhichOneofArgType__policy_version: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__policy_version) -> _WhichOneofReturnType__policy_version | None: ...
 
 Global___WeightManifest: _TypeAlias = WeightManifest  # noqa: Y015
+
+@_typing.final
+class AdapterSpec(_message.Message):
+    """A LoRA adapter. Its tensors are `<module>.lora_A.weight` and `<module>.lora_B.weight`, and it adds
+    `scale * B @ A @ x` to each such module's output. An update replaces it whole.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ModuleScalesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    MODULE_SCALES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    scale: _builtins.float
+    @_builtins.property
+    def module_scales(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By module name, where it differs from `scale`."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        scale: _builtins.float = ...,
+        module_scales: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["module_scales", b"module_scales", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterSpec: _TypeAlias = AdapterSpec  # noqa: Y015
 
 @_typing.final
 class TensorSpec(_message.Message):
@@ -717,6 +889,7 @@ class StreamWeightsResponse(_message.Message):
     STALL_SECONDS_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     DELTA_TENSORS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     bytes_received: _builtins.int
     stall_seconds: _builtins.float
@@ -725,6 +898,8 @@ class StreamWeightsResponse(_message.Message):
     """Whether any bytes came through shared memory. They count in `bytes_received`."""
     delta_tensors: _builtins.int
     """How many tensors had a `base_digest`."""
+    adapter: _builtins.str
+    """The adapter that was replaced, or empty for the model's own weights."""
     def __init__(
         self,
         *,
@@ -733,10 +908,11 @@ class StreamWeightsResponse(_message.Message):
         stall_seconds: _builtins.float = ...,
         shared_memory: _builtins.bool = ...,
         delta_tensors: _builtins.int = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "delta_tensors", b"delta_tensors", "policy_version", b"policy_version", "shared_memory", b"shared_memory", "stall_seconds", b"stall_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bytes_received", b"bytes_received", "delta_tensors", b"delta_tensors", "policy_version", b"policy_version", "shared_memory", b"shared_memory", "stall_seconds", b"stall_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -747,16 +923,20 @@ class DescribeWeightsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DIGESTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     digests: _builtins.bool
     """Also compute each tensor's digest. This waits for a commit that is under way."""
+    adapter: _builtins.str
+    """Describe this adapter's tensors, not the model's."""
     def __init__(
         self,
         *,
         digests: _builtins.bool = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "digests", b"digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -857,6 +1037,17 @@ class GetServerInfoResponse(_message.Message):
     WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
     KV_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     KV_CACHE_TOKENS_USED_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    RUNNER_FIELD_NUMBER: _builtins.int
+    RUNNER_REASON_FIELD_NUMBER: _builtins.int
+    ACCEPTS_IMAGES_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    SLEEP_LEVEL_FIELD_NUMBER: _builtins.int
+    NEEDS_WEIGHTS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     dtype: Global___DType.ValueType
     max_model_len: _builtins.int
@@ -869,6 +1060,26 @@ class GetServerInfoResponse(_message.Message):
     kv_cache_tokens: _builtins.int
     kv_cache_tokens_used: _builtins.int
     """Held by live sequences. Cached prefixes that can be evicted do not count."""
+    instance_id: _builtins.str
+    """Random, and new whenever the server starts."""
+    runner: _builtins.str
+    """"flat" or "native", and why that runner was chosen."""
+    runner_reason: _builtins.str
+    accepts_images: _builtins.bool
+    paused: _builtins.bool
+    sleep_level: Global___SleepLevel.ValueType
+    needs_weights: _builtins.bool
+    """It holds no usable weights, and serves again after a whole update."""
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterInfo]: ...
+    @_builtins.property
+    def counters(self) -> Global___Counters: ...
+    @_builtins.property
+    def updates(self) -> Global___UpdateTotals: ...
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaInfo]:
+        """Empty unless the server has replicas. The load and the counters above are then their sums."""
+
     def __init__(
         self,
         *,
@@ -881,11 +1092,396 @@ class GetServerInfoResponse(_message.Message):
         waiting_sequences: _builtins.int = ...,
         kv_cache_tokens: _builtins.int = ...,
         kv_cache_tokens_used: _builtins.int = ...,
+        instance_id: _builtins.str = ...,
+        runner: _builtins.str = ...,
+        runner_reason: _builtins.str = ...,
+        accepts_images: _builtins.bool = ...,
+        paused: _builtins.bool = ...,
+        sleep_level: Global___SleepLevel.ValueType = ...,
+        needs_weights: _builtins.bool = ...,
+        adapters: _abc.Iterable[Global___AdapterInfo] | None = ...,
+        counters: Global___Counters | None = ...,
+        updates: Global___UpdateTotals | None = ...,
+        replicas: _abc.Iterable[Global___ReplicaInfo] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "updates", b"updates"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "kv_cache_tokens", b"kv_cache_tokens", "kv_cache_tokens_used", b"kv_cache_tokens_used", "max_model_len", b"max_model_len", "model", b"model", "policy_version", b"policy_version", "running_sequences", b"running_sequences", "vocab_size", b"vocab_size", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_images", b"accepts_images", "adapters", b"adapters", "counters", b"counters", "dtype", b"dtype", "instance_id", b"instance_id", "kv_cache_tokens", b"kv_cache_tokens", "kv_cache_tokens_used", b"kv_cache_tokens_used", "max_model_len", b"max_model_len", "model", b"model", "needs_weights", b"needs_weights", "paused", b"paused", "policy_version", b"policy_version", "replicas", b"replicas", "runner", b"runner", "runner_reason", b"runner_reason", "running_sequences", b"running_sequences", "sleep_level", b"sleep_level", "updates", b"updates", "vocab_size", b"vocab_size", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetServerInfoResponse: _TypeAlias = GetServerInfoResponse  # noqa: Y015
+
+@_typing.final
+class AdapterInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    policy_version: _builtins.int
+    rank: _builtins.int
+    """The highest among its modules."""
+    size_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        policy_version: _builtins.int = ...,
+        rank: _builtins.int = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "policy_version", b"policy_version", "rank", b"rank", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterInfo: _TypeAlias = AdapterInfo  # noqa: Y015
+
+@_typing.final
+class Counters(_message.Message):
+    """Totals since the server started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    SCORED_POSITIONS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    FINISHED_SAMPLES_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    generated_tokens: _builtins.int
+    scored_positions: _builtins.int
+    prompt_tokens: _builtins.int
+    """Counted once for each sample or scoring call, at its first result."""
+    cached_prompt_tokens: _builtins.int
+    """Those of `prompt_tokens` that were found in the cache."""
+    finished_samples: _builtins.int
+    preemptions: _builtins.int
+    """Sequences that gave up their cache because it was full."""
+    first_token_seconds: _builtins.float
+    """The sum of those waits."""
+    @_builtins.property
+    def first_token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Samples by the wait for their first token. Entry i counts the waits of up to 2^i / 100 seconds
+        that no earlier entry counts, and the last entry counts the rest.
+        """
+
+    def __init__(
+        self,
+        *,
+        generated_tokens: _builtins.int = ...,
+        scored_positions: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_prompt_tokens: _builtins.int = ...,
+        finished_samples: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
+        first_token_counts: _abc.Iterable[_builtins.int] | None = ...,
+        first_token_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "finished_samples", b"finished_samples", "first_token_counts", b"first_token_counts", "first_token_seconds", b"first_token_seconds", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "scored_positions", b"scored_positions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Counters: _TypeAlias = Counters  # noqa: Y015
+
+@_typing.final
+class UpdateTotals(_message.Message):
+    """Totals over the updates that were committed, adapters included."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    BYTES_RECEIVED_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    STALL_SECONDS_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    bytes_received: _builtins.int
+    seconds: _builtins.float
+    """From each manifest until its weights were served."""
+    stall_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        bytes_received: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        stall_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_received", b"bytes_received", "count", b"count", "seconds", b"seconds", "stall_seconds", b"stall_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateTotals: _TypeAlias = UpdateTotals  # noqa: Y015
+
+@_typing.final
+class ReplicaInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PROCESS_ID_FIELD_NUMBER: _builtins.int
+    RESTARTS_FIELD_NUMBER: _builtins.int
+    POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    RUNNING_SEQUENCES_FIELD_NUMBER: _builtins.int
+    WAITING_SEQUENCES_FIELD_NUMBER: _builtins.int
+    KV_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_CACHE_TOKENS_USED_FIELD_NUMBER: _builtins.int
+    COUNTERS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    ready: _builtins.bool
+    """Whether it takes requests. It does not while it starts or catches up."""
+    host: _builtins.str
+    """The address of the machine that it runs on, and its process there."""
+    process_id: _builtins.int
+    restarts: _builtins.int
+    policy_version: _builtins.int
+    running_sequences: _builtins.int
+    waiting_sequences: _builtins.int
+    kv_cache_tokens: _builtins.int
+    kv_cache_tokens_used: _builtins.int
+    @_builtins.property
+    def counters(self) -> Global___Counters: ...
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        ready: _builtins.bool = ...,
+        host: _builtins.str = ...,
+        process_id: _builtins.int = ...,
+        restarts: _builtins.int = ...,
+        policy_version: _builtins.int = ...,
+        running_sequences: _builtins.int = ...,
+        waiting_sequences: _builtins.int = ...,
+        kv_cache_tokens: _builtins.int = ...,
+        kv_cache_tokens_used: _builtins.int = ...,
+        counters: Global___Counters | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "host", b"host", "index", b"index", "kv_cache_tokens", b"kv_cache_tokens", "kv_cache_tokens_used", b"kv_cache_tokens_used", "policy_version", b"policy_version", "process_id", b"process_id", "ready", b"ready", "restarts", b"restarts", "running_sequences", b"running_sequences", "waiting_sequences", b"waiting_sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaInfo: _TypeAlias = ReplicaInfo  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterRequest: _TypeAlias = UnloadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class PauseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    lease_seconds: _builtins.float
+    """Default 60, and at most 3,600. Pausing again starts a new lease."""
+    def __init__(
+        self,
+        *,
+        lease_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lease_seconds", b"_lease_seconds", "lease_seconds", b"lease_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lease_seconds", b"_lease_seconds", "lease_seconds", b"lease_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lease_seconds: _TypeAlias = _typing.Literal["lease_seconds"]  # noqa: Y015
+    _WhichOneofArgType__lease_seconds: _TypeAlias = _typing.Literal["_lease_seconds", b"_lease_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lease_seconds) -> _WhichOneofReturnType__lease_seconds | None: ...
+
+Global___PauseRequest: _TypeAlias = PauseRequest  # noqa: Y015
+
+@_typing.final
+class PauseResponse(_message.Message):
+    """Sent once the step that was under way has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseResponse: _TypeAlias = PauseResponse  # noqa: Y015
+
+@_typing.final
+class ResumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class ResumeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeResponse: _TypeAlias = ResumeResponse  # noqa: Y015
+
+@_typing.final
+class AbortRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ALL_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    all: _builtins.bool
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        all: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "request_id", b"request_id", "target", b"target"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "request_id", b"request_id", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_target: _TypeAlias = _typing.Literal["request_id", "all"]  # noqa: Y015
+    _WhichOneofArgType_target: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_target) -> _WhichOneofReturnType_target | None: ...
+
+Global___AbortRequest: _TypeAlias = AbortRequest  # noqa: Y015
+
+@_typing.final
+class AbortResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ABORTED_FIELD_NUMBER: _builtins.int
+    aborted: _builtins.int
+    """How many samples and scoring calls were ended."""
+    def __init__(
+        self,
+        *,
+        aborted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AbortResponse: _TypeAlias = AbortResponse  # noqa: Y015
+
+@_typing.final
+class SleepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEVEL_FIELD_NUMBER: _builtins.int
+    level: Global___SleepLevel.ValueType
+    def __init__(
+        self,
+        *,
+        level: Global___SleepLevel.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["level", b"level"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepRequest: _TypeAlias = SleepRequest  # noqa: Y015
+
+@_typing.final
+class SleepResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepResponse: _TypeAlias = SleepResponse  # noqa: Y015
+
+@_typing.final
+class WakeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeRequest: _TypeAlias = WakeRequest  # noqa: Y015
+
+@_typing.final
+class WakeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeResponse: _TypeAlias = WakeResponse  # noqa: Y015

@@ -60,6 +60,36 @@ class RolloutServiceStub(object):
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoResponse.FromString,
                 _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/UnloadAdapter',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/Pause',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.PauseRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/Resume',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.ResumeResponse.FromString,
+                _registered_method=True)
+        self.Abort = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/Abort',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.AbortRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.AbortResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/Sleep',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.Wake = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/Wake',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.WakeRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.WakeResponse.FromString,
+                _registered_method=True)
 
 
 class RolloutServiceServicer(object):
@@ -103,6 +133,48 @@ class RolloutServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UnloadAdapter(self, request, context):
+        """Forgets an adapter. Its samples end as aborted. `GetServerInfo` lists the adapters.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Stops computing until `Resume`, or until the lease runs out. Requests wait; updates go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a pause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abort(self, request, context):
+        """Ends samples now. They return what they have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Frees memory for another user of the device. Requests wait until the server wakes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """Ends a sleep that kept the weights. One that freed them is ended by a whole update.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RolloutServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +202,36 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoRequest.FromString,
                     response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.PauseRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.PauseResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.ResumeRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.ResumeResponse.SerializeToString,
+            ),
+            'Abort': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abort,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.AbortRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.AbortResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.SleepRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.SleepResponse.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.WakeRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.WakeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -268,6 +370,168 @@ class RolloutService(object):
             '/rollout_grpc.v1.RolloutService/GetServerInfo',
             rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoRequest.SerializeToString,
             rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/UnloadAdapter',
+            rollout__grpc_dot_v1_dot_rollout__pb2.UnloadAdapterRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/Pause',
+            rollout__grpc_dot_v1_dot_rollout__pb2.PauseRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/Resume',
+            rollout__grpc_dot_v1_dot_rollout__pb2.ResumeRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.ResumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Abort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/Abort',
+            rollout__grpc_dot_v1_dot_rollout__pb2.AbortRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/Sleep',
+            rollout__grpc_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/Wake',
+            rollout__grpc_dot_v1_dot_rollout__pb2.WakeRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.WakeResponse.FromString,
             options,
             channel_credentials,
             insecure,

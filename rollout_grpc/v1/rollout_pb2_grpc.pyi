@@ -46,6 +46,18 @@ class RolloutServiceStub:
     """Lists the served tensors, with their digests if asked."""
     GetServerInfo: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.GetServerInfoRequest, _rollout_pb2.GetServerInfoResponse]
     """Describes the served model, the server's limits and its load."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.UnloadAdapterRequest, _rollout_pb2.UnloadAdapterResponse]
+    """Forgets an adapter. Its samples end as aborted. `GetServerInfo` lists the adapters."""
+    Pause: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.PauseRequest, _rollout_pb2.PauseResponse]
+    """Stops computing until `Resume`, or until the lease runs out. Requests wait; updates go on."""
+    Resume: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.ResumeRequest, _rollout_pb2.ResumeResponse]
+    """Ends a pause."""
+    Abort: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.AbortRequest, _rollout_pb2.AbortResponse]
+    """Ends samples now. They return what they have."""
+    Sleep: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.SleepRequest, _rollout_pb2.SleepResponse]
+    """Frees memory for another user of the device. Requests wait until the server wakes."""
+    Wake: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.WakeRequest, _rollout_pb2.WakeResponse]
+    """Ends a sleep that kept the weights. One that freed them is ended by a whole update."""
 
 @_typing.type_check_only
 class RolloutServiceAsyncStub(RolloutServiceStub):
@@ -65,6 +77,18 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     """Lists the served tensors, with their digests if asked."""
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_rollout_pb2.GetServerInfoRequest, _rollout_pb2.GetServerInfoResponse]  # type: ignore[assignment]
     """Describes the served model, the server's limits and its load."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_rollout_pb2.UnloadAdapterRequest, _rollout_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Forgets an adapter. Its samples end as aborted. `GetServerInfo` lists the adapters."""
+    Pause: _aio.UnaryUnaryMultiCallable[_rollout_pb2.PauseRequest, _rollout_pb2.PauseResponse]  # type: ignore[assignment]
+    """Stops computing until `Resume`, or until the lease runs out. Requests wait; updates go on."""
+    Resume: _aio.UnaryUnaryMultiCallable[_rollout_pb2.ResumeRequest, _rollout_pb2.ResumeResponse]  # type: ignore[assignment]
+    """Ends a pause."""
+    Abort: _aio.UnaryUnaryMultiCallable[_rollout_pb2.AbortRequest, _rollout_pb2.AbortResponse]  # type: ignore[assignment]
+    """Ends samples now. They return what they have."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_rollout_pb2.SleepRequest, _rollout_pb2.SleepResponse]  # type: ignore[assignment]
+    """Frees memory for another user of the device. Requests wait until the server wakes."""
+    Wake: _aio.UnaryUnaryMultiCallable[_rollout_pb2.WakeRequest, _rollout_pb2.WakeResponse]  # type: ignore[assignment]
+    """Ends a sleep that kept the weights. One that freed them is ended by a whole update."""
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
     """Samples from a policy, scores token sequences with it, and takes new weights for it."""
@@ -111,5 +135,53 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.GetServerInfoResponse, _abc.Awaitable[_rollout_pb2.GetServerInfoResponse]]:
         """Describes the served model, the server's limits and its load."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _rollout_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.UnloadAdapterResponse, _abc.Awaitable[_rollout_pb2.UnloadAdapterResponse]]:
+        """Forgets an adapter. Its samples end as aborted. `GetServerInfo` lists the adapters."""
+
+    @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _rollout_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.PauseResponse, _abc.Awaitable[_rollout_pb2.PauseResponse]]:
+        """Stops computing until `Resume`, or until the lease runs out. Requests wait; updates go on."""
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _rollout_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.ResumeResponse, _abc.Awaitable[_rollout_pb2.ResumeResponse]]:
+        """Ends a pause."""
+
+    @_abc_1.abstractmethod
+    def Abort(
+        self,
+        request: _rollout_pb2.AbortRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.AbortResponse, _abc.Awaitable[_rollout_pb2.AbortResponse]]:
+        """Ends samples now. They return what they have."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _rollout_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.SleepResponse, _abc.Awaitable[_rollout_pb2.SleepResponse]]:
+        """Frees memory for another user of the device. Requests wait until the server wakes."""
+
+    @_abc_1.abstractmethod
+    def Wake(
+        self,
+        request: _rollout_pb2.WakeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.WakeResponse, _abc.Awaitable[_rollout_pb2.WakeResponse]]:
+        """Ends a sleep that kept the weights. One that freed them is ended by a whole update."""
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

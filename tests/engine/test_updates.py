@@ -16,9 +16,7 @@ ZERO_NORM = Manifest(tensors=(TensorSpec("model.norm.weight", DType.FLOAT32, (48
 class Rig:
     def __init__(self):
         self.model, self.commits = tiny_model(), Commits()
-        self.weights = WeightUpdates(
-            WeightStore(self.model), self.commits, lambda: self.commits.version
-        )
+        self.weights = WeightUpdates(WeightStore(self.model), self.commits)
 
     async def push(self):
         async with self.weights.begin(ZERO_NORM) as update:

@@ -22,9 +22,11 @@ class World:
         }
         self.scheduler = Scheduler(self.pool, **self.limits)
         self.commits = 0
-        self.contents = {}  # slot: (the commit that it was filled under, the tokens up to it)
+        self.contents = {}  # slot: (the weights that it was filled under, the tokens up to it)
         self.kept = {}  # sequence: what its slots held when it was allowed to keep them
         self.final_length = {}
+        self.not_before = {}
+        self.weights = {"": "initial base", "adapter": "initial adapter"}
         self.seen = Counter()
 
     def arrive(self):
@@ -32,7 +34,8 @@ class World:
         tokens = self.rng.choices([0, 1], [4, 1], k=self.rng.randint(1, 12))
         scoring = self.rng.random() < 0.25
         first = self.rng.randrange(len(tokens)) if scoring else len(tokens) - 1
-        sequence = Sequence(tokens, first, self.commits + (self.rng.random() < 0.1))
+        sequence = Sequence(tokens, first, self.rng.choice(["", "", "adapter"]))
+        self.not_before[sequence] = self.commits + (self.rng.random() < 0.1)
         self.final_length[sequence] = len(tokens) + (0 if scoring else self.rng.randint(0, 12))
         self.scheduler.add(sequence)
 
@@ -42,14 +45,17 @@ class World:
             self.seen["cancelled"] += 1
 
     def commit(self):
-        self.scheduler.reset(keep_started=self.rng.random() < 0.5)
+        namespace = self.rng.choice([None, None, "adapter"])
+        self.scheduler.reset(namespace, keep_started=self.rng.random() < 0.5)
         self.commits += 1
+        for name in [namespace] if namespace else list(self.weights):
+            self.weights[name] = f"{name} {self.commits}"
         self.kept = {s: [self.contents[slot] for slot in s.slots] for s in self.scheduler.running}
         self.seen["kept"] += len(self.kept)
 
     def step(self):
         before = set(self.scheduler.running)
-        plan = self.scheduler.plan(self.commits)
+        plan = self.scheduler.plan(lambda sequence: self.not_before[sequence] <= self.commits)
         self.seen["preempted"] += len(before & set(self.scheduler.waiting))
         assert sum(len(span.token_ids) for span in plan.values()) <= self.limits["max_step_tokens"]
         assert sum(span.logits for span in plan.values()) <= self.limits["max_step_logits"]
@@ -57,10 +63,10 @@ class World:
         assert len(written) == len(set(written))
         for sequence, span in plan.items():
             assert span.token_ids == sequence.token_ids[span.start : len(span.slots)] != []
-            assert sequence.min_policy_version <= self.commits
+            assert self.not_before[sequence] <= self.commits
             for position, slot in enumerate(span.writes, span.start):
                 if slot != NO_SLOT:
-                    self.contents[slot] = (self.commits, sequence.token_ids[: position + 1])
+                    self.contents[slot] = self.content(sequence, position)
             self.check_contents(sequence)
         self.check_accounts()
         for sequence, span in plan.items():
@@ -77,10 +83,13 @@ class World:
         elif sequence.logits_from == len(sequence.token_ids):
             sequence.token_ids += self.rng.choices([0, 1], [4, 1])
 
+    def content(self, sequence, position):
+        return self.weights[sequence.namespace], sequence.token_ids[: position + 1]
+
     def check_contents(self, sequence):
         kept = self.kept[sequence] if sequence.stale else []
         fresh = range(len(kept), len(sequence.slots))
-        right = kept + [(self.commits, sequence.token_ids[: position + 1]) for position in fresh]
+        right = kept + [self.content(sequence, position) for position in fresh]
         assert [self.contents[slot] for slot in sequence.slots] == right
 
     def check_accounts(self):
@@ -119,19 +128,19 @@ def scheduler():
 
 
 def test_a_large_request_is_not_overtaken_by_small_ones(scheduler):
-    first, large, small = (Sequence([i] * n, n - 1, 0) for i, n in enumerate([8, 15, 1]))
+    first, large, small = (Sequence([i] * n, n - 1) for i, n in enumerate([8, 15, 1]))
     for sequence in (first, large, small):
         scheduler.add(sequence)
-    assert list(scheduler.plan(0)) == [first]
+    assert list(scheduler.plan()) == [first]
     scheduler.remove(first)
-    assert list(scheduler.plan(0)) == [large, small]
+    assert list(scheduler.plan()) == [large, small]
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_first(scheduler):
     def cached_tokens(token):
-        sequence = Sequence([token] * 8, 7, 0)
+        sequence = Sequence([token] * 8, 7)
         scheduler.add(sequence)
-        scheduler.plan(0)
+        scheduler.plan()
         scheduler.remove(sequence)
         return sequence.cached_tokens
 

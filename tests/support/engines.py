@@ -17,6 +17,11 @@ class Call:
     def __init__(self, prompt):
         self.prompt, self.results, self.jobs = list(prompt), [], []
 
+    full_since = None
+
+    def deliver(self, result, numbers=0):
+        self.results.append(result)
+
     def __getattr__(self, field):
         values = [getattr(piece, field) for piece in self.results]
         if field in ("finish_reason", "prompt_tokens", "cached_prompt_tokens"):
@@ -42,14 +47,14 @@ class SteppedEngine:
         sampling = SamplingParams(**{"ignore_eos": True} | fields)
         request = GenerateRequest(**given, **outer, sampling=sampling)
         call = Call(prompt)
-        call.jobs = self.parts.admission.sample_jobs(request, call.results.append)
+        call.jobs = self.parts.admission.sample_jobs(request, call)
         self.engine.submit(call.jobs)
         return call
 
     def start_scoring(self, token_ids, **fields):
         call = Call(token_ids)
         request = ScoreRequest(token_ids=tuple(token_ids), **fields)
-        call.jobs = [self.parts.admission.score_job(request, call.results.append)]
+        call.jobs = [self.parts.admission.score_job(request, call)]
         self.engine.submit(call.jobs)
         return call
 

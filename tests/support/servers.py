@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support import forking
+
 
 @dataclass
 class Server:
@@ -50,17 +52,20 @@ def server_command(model, *flags, python=sys.executable):
 
 
 @contextlib.contextmanager
-def starting_server(model, *flags, python=sys.executable, env=None, cwd=None):
-    """Does not wait for the model. The server dies with the test run, however that ends."""
+def starting_server(model, *flags, python=None, env=None, cwd=None):
+    """Does not wait for the model. The server dies with the test run, however that ends.
+
+    It is forked with its imports done. Name a `python` to have a new interpreter start it.
+    """
+    command = server_command(model, "--exit-with-stdin", *flags, python=python or sys.executable)
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
-        process = subprocess.Popen(
-            server_command(model, "--exit-with-stdin", *flags, python=python),
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
-            cwd=cwd,
-        )
+        if python is None and forking.available():
+            process = forking.ForkedProcess(command[2], command[3:], log, env, cwd)
+        else:
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env, cwd=cwd
+            )
         try:
             yield Server(process, Path(log.name))
         finally:

@@ -24,7 +24,11 @@ class Commits:
         self.held = []
         self.modes = []
 
-    def __call__(self, swap, version, in_flight):
+    @property
+    def policy_version(self):
+        return self.version
+
+    def commit(self, swap, version, in_flight):
         future = Future()
 
         def run():
@@ -45,7 +49,7 @@ class Commits:
 def weights_server(model):
     """Yields the served `model`, its `commits`, the `address` and a `client`."""
     commits = Commits()
-    weights = WeightUpdates(WeightStore(model), commits, lambda: commits.version)
+    weights = WeightUpdates(WeightStore(model), commits)
     started = Future()
 
     async def serve():

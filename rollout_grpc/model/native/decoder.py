@@ -54,7 +54,7 @@ class FusedDecoder:
         self, hidden: torch.Tensor, *args: Any, step_attention: StepAttention, **kwargs: Any
     ) -> torch.Tensor:
         step = step_attention
-        if not (isinstance(step, NativeAttention) and self._wanted(step)):
+        if not (isinstance(step, NativeAttention) and self._wanted(step)) or step.hooked:
             output: torch.Tensor = self._own_forward(hidden, *args, step_attention=step, **kwargs)
             return output
         hidden = hidden.contiguous()
