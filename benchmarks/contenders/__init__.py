@@ -1,0 +1,1 @@
+"""The engines that are compared. Each runs in a process of its own."""

@@ -1,0 +1,59 @@
+"""This project: a server process, called through gRPC with one call per sample."""
+
+import asyncio
+import subprocess
+import sys
+
+from benchmarks.contenders.base import Contender, Setup
+from benchmarks.workloads import SCORE_K, SCORE_START, TRUNCATION, Completion, Job, Tokens
+from rollout_client import AsyncRolloutClient
+
+CACHE_TOKENS = 16_384
+
+
+class Rollout(Contender):
+    def __init__(self, setup: Setup, *flags: str) -> None:
+        options = {
+            "model": setup.model,
+            "device": setup.device,
+            "threads": setup.threads,
+            "dtype": "float32",
+            "kv-cache-tokens": CACHE_TOKENS,
+            "port": 0,
+        }
+        command = [sys.executable, "-m", "rollout_grpc.serve", "--exit-with-stdin", *flags]
+        command += [f"--{name}={value}" for name, value in options.items()]
+        self._server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        assert self._server.stdout is not None
+        line = next(line for line in self._server.stdout if line.startswith("Listening on "))
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        self._client = AsyncRolloutClient(line.split()[-1], timeout=1800)
+
+    def process_id(self) -> int:
+        return self._server.pid
+
+    def sample(self, prompts: list[Tokens], job: Job) -> list[Completion]:
+        extras = TRUNCATION | {"top_logprobs": 8, "return_sampling_mask": True}
+
+        async def one(seed: int, prompt: Tokens) -> Completion:
+            (sample,) = await self._client.generate(
+                prompt,
+                max_tokens=job.lengths[seed],
+                seed=seed,
+                ignore_eos=True,
+                **extras if job.truncated else {},
+            )
+            return Completion(prompt, list(sample.token_ids), list(sample.logprobs))
+
+        return self._loop.run_until_complete(asyncio.gather(*(one(*p) for p in enumerate(prompts))))
+
+    def score(self, sequences: list[Tokens]) -> list[Completion]:
+        async def one(tokens: Tokens) -> Completion:
+            scores = await self._client.score_top_k(tokens, k=SCORE_K, start=SCORE_START)
+            logprobs = [position.logprob for position in scores.positions]
+            return Completion(tokens[:SCORE_START], tokens[SCORE_START:], logprobs)
+
+        return self._loop.run_until_complete(asyncio.gather(*map(one, sequences)))

@@ -1,0 +1,90 @@
+"""The jobs. They use the standard library alone, since a peer may run in another environment."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+Tokens = list[int]
+# Ordinary tokens in any model's vocabulary.
+TOKEN_RANGE = range(100, 30_000)
+SCORE_START, SCORE_K = 192, 20
+TRUNCATION: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
+
+
+@dataclass
+class Job:
+    """Conversations that advance together: each turn adds given tokens, then samples."""
+
+    turns: list[list[Tokens]] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    """Per conversation, the tokens to sample in each turn."""
+    truncated: bool = False
+    to_score: list[Tokens] = field(default_factory=list)
+
+    @property
+    def units(self) -> int:
+        """Completion tokens, or scored positions."""
+        scored = sum(len(sequence) - SCORE_START for sequence in self.to_score)
+        return scored + len(self.turns) * sum(self.lengths)
+
+
+@dataclass
+class Completion:
+    prompt: Tokens
+    token_ids: Tokens
+    logprobs: list[float]
+
+
+class Engine(Protocol):
+    def sample(self, prompts: list[Tokens], job: Job) -> list[Completion]:
+        """One completion per prompt, at temperature 1, with end-of-sequence ignored."""
+
+    def score(self, sequences: list[Tokens]) -> list[Completion]:
+        """Finds the top `SCORE_K` from `SCORE_START` on. Returns the given tokens' logprobs."""
+
+
+def play(job: Job, engine: Engine) -> tuple[float, list[Completion]]:
+    """The seconds that the whole job takes, and its last turn."""
+    began = time.perf_counter()
+    completions = engine.score(job.to_score) if job.to_score else []
+    contexts: list[Tokens] = [[] for _ in job.lengths]
+    for given in job.turns:
+        completions = engine.sample([a + b for a, b in zip(contexts, given, strict=True)], job)
+        contexts = [completion.prompt + completion.token_ids for completion in completions]
+    seconds = time.perf_counter() - began
+    done = sum(len(completion.logprobs) for completion in completions) * max(1, len(job.turns))
+    if done != job.units:
+        raise RuntimeError(f"The engine returned {done} logprobs, and the job has {job.units}.")
+    return seconds, completions
+
+
+def _tokens(rng: random.Random, count: int) -> Tokens:
+    return rng.choices(TOKEN_RANGE, k=count)
+
+
+def _group(rng: random.Random, copies: int = 1, truncated: bool = False) -> Job:
+    prompts = []
+    for _ in range(copies):
+        common = _tokens(rng, 128)
+        for _ in range(4):
+            prompts += [common + _tokens(rng, 64)] * 8
+    return Job([prompts], [16 + i * 37 % 81 for i in range(32)] * copies, truncated)
+
+
+WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
+    "group": _group,
+    "long": lambda rng: Job([[_tokens(rng, 1024)] * 16 + [_tokens(rng, 1024)] * 16], [48] * 32),
+    "turns": lambda rng: Job([[_tokens(rng, 48) for _ in range(16)] for _ in range(4)], [24] * 16),
+    "single": lambda rng: Job([[_tokens(rng, 192)]], [64]),
+    "score": lambda rng: Job(to_score=[_tokens(rng, 256) for _ in range(16)]),
+    "group-truncated": lambda rng: _group(rng, truncated=True),
+    "group-x10": lambda rng: _group(rng, copies=10),
+    "group-large": _group,
+}
+
+
+def warm_up(rng: random.Random) -> Job:
+    """Meets every batch size up to 32, so that no engine compiles one while it is timed."""
+    return Job([[_tokens(rng, 8) for _ in range(32)]], list(range(1, 33)))
