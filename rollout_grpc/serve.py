@@ -78,6 +78,17 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     count("--kv-cache-tokens", help="the size of the cache (default: from free memory)")
     count("--max-sequences", help="the most sequences that run at once (default: %(default)s)")
     count("--max-step-tokens", help="the most tokens in a forward pass (default: %(default)s)")
+    count(
+        "--max-queued-sequences",
+        help="refuse requests while so many run or wait (default: %(default)s)",
+    )
+    add("--runner", choices=("flat", "native"), help="(default: flat where that is exact)")
+    add("--trust-remote-code", action="store_true", help="run the Python files of a checkpoint")
+    add(
+        "--in-place-updates",
+        action="store_true",
+        help="write updates straight into the model, for one that is too large to stage",
+    )
     add("--portable", action="store_true", help="use torch's public operators alone")
     add(
         "--deterministic",

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
+from rollout_grpc.server.control import ControlMethods
 from rollout_grpc.server.weights import WeightMethods
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import generate_request_from_message, sample_to_messages
@@ -16,7 +17,7 @@ if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
 
 
-class Servicer(WeightMethods):
+class Servicer(WeightMethods, ControlMethods):
     """Each method is named for its RPC, and fails by raising a `RolloutError`."""
 
     _backend: Backend
