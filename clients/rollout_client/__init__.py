@@ -4,28 +4,33 @@ from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
 from rollout_client.weights import PushOptions, WeightSource
+from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
     ConflictError,
     CorruptUpdateError,
     DeadlineExceededError,
     InvalidRequestError,
     OverloadedError,
+    PermissionDeniedError,
     PreconditionError,
     RolloutError,
     ServerError,
+    UnauthenticatedError,
     UnavailableError,
     WeightMismatchError,
 )
 from rollout_grpc.core.generation import ChatMessage, FinishReason, Sample, TopLogprobs
-from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.info import AdapterInfo, Counters, ReplicaInfo, ServerInfo, UpdateTotals
 from rollout_grpc.core.scoring import ScoredPosition, Scores
 from rollout_grpc.core.weights import DType, InFlight, WeightUpdate
 
 __all__ = [
+    "AdapterInfo",
     "AsyncRolloutClient",
     "ChatMessage",
     "ConflictError",
     "CorruptUpdateError",
+    "Counters",
     "DType",
     "DeadlineExceededError",
     "FinishReason",
@@ -33,8 +38,10 @@ __all__ = [
     "InFlight",
     "InvalidRequestError",
     "OverloadedError",
+    "PermissionDeniedError",
     "PreconditionError",
     "PushOptions",
+    "ReplicaInfo",
     "RolloutClient",
     "RolloutError",
     "Sample",
@@ -42,8 +49,11 @@ __all__ = [
     "Scores",
     "ServerError",
     "ServerInfo",
+    "SleepLevel",
     "TopLogprobs",
+    "UnauthenticatedError",
     "UnavailableError",
+    "UpdateTotals",
     "WeightMismatchError",
     "WeightSource",
     "WeightUpdate",

@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self, TypeVar, Unpack
 
@@ -11,11 +11,13 @@ from rollout_client import calls, weights
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
 from rollout_client.weights import PushOptions, WeightSource
+from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
-from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.info import AdapterInfo, ServerInfo
 from rollout_grpc.core.scoring import Scores
 from rollout_grpc.core.weights import WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
@@ -75,10 +77,15 @@ class AsyncRolloutClient:
         start: int = 1,
         temperature: float = 1.0,
         min_policy_version: int = 0,
+        adapter: str | None = None,
+        images: Sequence[Image] | None = None,
+        request_id: str | None = None,
         timeout: float | None = None,
     ) -> Scores:
         """Scores each token from `start` on, and lists the `k` most likely ones in its place."""
-        request = calls.score_message(token_ids, k, start, temperature, min_policy_version)
+        request = calls.score_message(
+            token_ids, k, start, temperature, min_policy_version, adapter, images, request_id
+        )
         attempts = Attempts(self._connection, timeout, "scoring")
         pieces = self._read(
             self._connection.aio_stub.ScoreTopK, request, scores_from_message, attempts
@@ -105,6 +112,49 @@ class AsyncRolloutClient:
             )
         )
 
+    async def list_adapters(self, *, timeout: float | None = None) -> tuple[AdapterInfo, ...]:
+        """The LoRA adapters that are loaded."""
+        return (await self.info(timeout=timeout)).adapters
+
+    async def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        """Forgets an adapter. Its samples end as aborted."""
+        attempts = Attempts(self._connection, timeout, "unloading an adapter", repeatable=False)
+        await self._call(
+            self._connection.aio_stub.UnloadAdapter, calls.unload_message(name), attempts
+        )
+
+    async def pause(
+        self, lease_seconds: float = DEFAULT_LEASE_SECONDS, *, timeout: float | None = None
+    ) -> None:
+        """Stops computing until `resume`, or until the lease runs out. Requests wait meanwhile."""
+        attempts = Attempts(self._connection, timeout, "pausing")
+        await self._call(
+            self._connection.aio_stub.Pause, calls.pause_message(lease_seconds), attempts
+        )
+
+    async def resume(self, *, timeout: float | None = None) -> None:
+        """Ends a pause, if there is one."""
+        attempts = Attempts(self._connection, timeout, "resuming")
+        await self._call(self._connection.aio_stub.Resume, pb.ResumeRequest(), attempts)
+
+    async def abort(self, request_id: str, *, timeout: float | None = None) -> int:
+        """Ends the calls with this id, and returns how many samples and scoring calls that was."""
+        return await self._abort(calls.abort_message(request_id), timeout)
+
+    async def abort_all(self, *, timeout: float | None = None) -> int:
+        """Like `abort`, for every caller's calls. A sample returns what it has."""
+        return await self._abort(pb.AbortRequest(all=True), timeout)
+
+    async def sleep(self, level: int = SleepLevel.CACHE, *, timeout: float | None = None) -> None:
+        """Frees the cache (level 1), or the weights too (2). Requests wait until it wakes."""
+        attempts = Attempts(self._connection, timeout, "going to sleep")
+        await self._call(self._connection.aio_stub.Sleep, calls.sleep_message(level), attempts)
+
+    async def wake(self, *, timeout: float | None = None) -> None:
+        """Ends a sleep of level 1. Only a whole `push_weights` ends one of level 2."""
+        attempts = Attempts(self._connection, timeout, "waking")
+        await self._call(self._connection.aio_stub.Wake, pb.WakeRequest(), attempts)
+
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The served model, the server's limits and its load."""
         return await self._info(Attempts(self._connection, timeout, "describing itself"))
@@ -127,18 +177,28 @@ class AsyncRolloutClient:
         return f"{type(self).__name__}({self.address!r})"
 
     async def _info(self, attempts: Attempts) -> ServerInfo:
+        method = self._connection.aio_stub.GetServerInfo
+        return info_from_message(await self._call(method, pb.GetServerInfoRequest(), attempts))
+
+    async def _abort(self, request: pb.AbortRequest, timeout: float | None) -> int:
+        attempts = Attempts(self._connection, timeout, "aborting", repeatable=False)
+        return (await self._call(self._connection.aio_stub.Abort, request, attempts)).aborted
+
+    async def _call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Reply]",
+        request: _Request,
+        attempts: Attempts,
+    ) -> _Reply:
         while True:
+            self._connection.check_open()
             try:
                 with self._closing_is_an_error():
-                    reply = await self._connection.aio_stub.GetServerInfo(
-                        pb.GetServerInfoRequest(),
-                        timeout=attempts.remaining(),
-                        metadata=self._connection.metadata,
+                    return await method(
+                        request, timeout=attempts.remaining(), metadata=self._connection.metadata
                     )
             except grpc.RpcError as error:
                 await asyncio.sleep(attempts.pause_after(error))
-            else:
-                return info_from_message(reply)
 
     async def _read(
         self,

@@ -6,7 +6,9 @@ from dataclasses import fields, replace
 from itertools import chain
 from typing import Any, TypedDict
 
+from rollout_client.images import Image, as_image_files
 from rollout_client.prompts import Prompt, TokenIds, as_text, as_token_ids, prompt_fields
+from rollout_grpc.core.control import SleepLevel, check_lease
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest, Sample, SamplingParams
 from rollout_grpc.core.scoring import ScoreRequest, Scores
@@ -39,10 +41,26 @@ class GenerateOptions(TypedDict, total=False):
     """Also return the tokens that survived top-k, top-p and min-p at each position."""
     min_policy_version: int | None
     """Wait, within the timeout, until the served policy is at least this version."""
+    adapter: str | None
+    """Sample through this LoRA adapter. Versions are then the adapter's."""
+    images: Sequence[Image] | None
+    """PIL images, or the bytes of PNG, JPEG or WebP files, in the order of their places."""
+    return_prompt_token_ids: bool | None
+    """Also return the prompt as the model saw it, with its images' places expanded."""
+    return_routed_experts: bool | None
+    """Also return the experts that each position was routed to."""
+    request_id: str | None
+    """Your name for this call, for `abort`. Several calls may share one."""
 
 
 _SAMPLING_OPTIONS = frozenset(field.name for field in fields(SamplingParams))
-_PER_TOKEN = ("token_ids", "logprobs", "policy_versions", "top_logprobs", "sampling_masks")
+_SWITCHES = (
+    "ignore_eos",
+    "return_sampling_mask",
+    "return_prompt_token_ids",
+    "return_routed_experts",
+)
+_CONCATENATED = tuple(field.name for field in fields(Sample) if field.default == ())
 
 
 def generate_message(
@@ -52,10 +70,12 @@ def generate_message(
         known = ", ".join(GenerateOptions.__annotations__)
         raise TypeError(f"There is no option {min(unknown)!r}. The options are {known}, timeout.")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() & {"ignore_eos", "return_sampling_mask"}:
+    for name in given.keys() & _SWITCHES:
         if given[name] not in (True, False):
             raise InvalidRequestError(f"{name} must be True or False, not {given[name]!r}.")
         given[name] = bool(given[name])
+    for name in given.keys() & ("adapter", "request_id"):
+        as_text(name, given[name])
     if "stop_token_ids" in given:
         given["stop_token_ids"] = as_token_ids("stop_token_ids", given["stop_token_ids"])
     if "stop" in given:
@@ -63,12 +83,24 @@ def generate_message(
         several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
         given["stop"] = tuple(as_text("stop", text) for text in (stop if several else [stop]))
     sampling = SamplingParams(**{name: given.pop(name) for name in _SAMPLING_OPTIONS & set(given)})
-    request = GenerateRequest(**prompt_fields(prompt), **given, sampling=sampling, stream=stream)
-    return generate_request_to_message(request)
+    held = prompt_fields(prompt)
+    inside, beside = as_image_files(held.pop("images", ())), as_image_files(given.pop("images", ()))
+    if inside and beside:
+        raise InvalidRequestError("Give images inside the messages or as `images`, not both.")
+    return generate_request_to_message(
+        GenerateRequest(**held, **given, images=inside or beside, sampling=sampling, stream=stream)
+    )
 
 
 def score_message(
-    token_ids: TokenIds, k: int, start: int, temperature: float, min_policy_version: int
+    token_ids: TokenIds,
+    k: int,
+    start: int,
+    temperature: float,
+    min_policy_version: int,
+    adapter: str | None,
+    images: Sequence[Image] | None,
+    request_id: str | None,
 ) -> pb.ScoreTopKRequest:
     request = ScoreRequest(
         token_ids=as_token_ids("token_ids", token_ids),
@@ -76,8 +108,34 @@ def score_message(
         start=start,
         temperature=temperature,
         min_policy_version=min_policy_version,
+        adapter="" if adapter is None else as_text("adapter", adapter),
+        images=() if images is None else as_image_files(images),
+        request_id="" if request_id is None else as_text("request_id", request_id),
     )
     return score_request_to_message(request)
+
+
+def pause_message(lease_seconds: float) -> pb.PauseRequest:
+    check_lease(lease_seconds)
+    return pb.PauseRequest(lease_seconds=lease_seconds)
+
+
+def abort_message(request_id: str) -> pb.AbortRequest:
+    if request_id is None or request_id == "":
+        raise InvalidRequestError("request_id is empty. To end every request, use abort_all.")
+    return pb.AbortRequest(request_id=as_text("request_id", request_id))
+
+
+def sleep_message(level: int) -> pb.SleepRequest:
+    if isinstance(level, bool) or level not in (SleepLevel.CACHE, SleepLevel.WEIGHTS):
+        raise InvalidRequestError(
+            f"level must be 1 (free the cache) or 2 (free the weights too), not {level!r}."
+        )
+    return pb.SleepRequest(level=pb.SleepLevel.ValueType(int(level)))
+
+
+def unload_message(name: str) -> pb.UnloadAdapterRequest:
+    return pb.UnloadAdapterRequest(name=as_text("name", name))
 
 
 def join_samples(pieces: Iterable[Sample]) -> tuple[Sample, ...]:
@@ -93,7 +151,7 @@ def _join_sample(pieces: list[Sample]) -> Sample:
         return pieces[0]
     joined: dict[str, Any] = {
         name: tuple(chain.from_iterable(getattr(piece, name) for piece in pieces))
-        for name in _PER_TOKEN
+        for name in _CONCATENATED
     }
     return replace(pieces[-1], text="".join(piece.text for piece in pieces), **joined)
 

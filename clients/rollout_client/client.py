@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Self, TypeVar, Unpack
 
 import grpc
@@ -10,11 +10,13 @@ from rollout_client import calls, weights
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
 from rollout_client.weights import PushOptions, WeightSource
+from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
-from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.info import AdapterInfo, ServerInfo
 from rollout_grpc.core.scoring import Scores
 from rollout_grpc.core.weights import WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
@@ -74,10 +76,15 @@ class RolloutClient:
         start: int = 1,
         temperature: float = 1.0,
         min_policy_version: int = 0,
+        adapter: str | None = None,
+        images: Sequence[Image] | None = None,
+        request_id: str | None = None,
         timeout: float | None = None,
     ) -> Scores:
         """Scores each token from `start` on, and lists the `k` most likely ones in its place."""
-        request = calls.score_message(token_ids, k, start, temperature, min_policy_version)
+        request = calls.score_message(
+            token_ids, k, start, temperature, min_policy_version, adapter, images, request_id
+        )
         attempts = Attempts(self._connection, timeout, "scoring")
         method = self._connection.stub.ScoreTopK
         return calls.join_scores(list(self._read(method, request, scores_from_message, attempts)))
@@ -97,6 +104,45 @@ class RolloutClient:
     ) -> int:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
         return weights.verify_weights(self._connection, source, partial=partial, timeout=timeout)
+
+    def list_adapters(self, *, timeout: float | None = None) -> tuple[AdapterInfo, ...]:
+        """The LoRA adapters that are loaded."""
+        return (self.info(timeout=timeout)).adapters
+
+    def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        """Forgets an adapter. Its samples end as aborted."""
+        attempts = Attempts(self._connection, timeout, "unloading an adapter", repeatable=False)
+        self._call(self._connection.stub.UnloadAdapter, calls.unload_message(name), attempts)
+
+    def pause(
+        self, lease_seconds: float = DEFAULT_LEASE_SECONDS, *, timeout: float | None = None
+    ) -> None:
+        """Stops computing until `resume`, or until the lease runs out. Requests wait meanwhile."""
+        attempts = Attempts(self._connection, timeout, "pausing")
+        self._call(self._connection.stub.Pause, calls.pause_message(lease_seconds), attempts)
+
+    def resume(self, *, timeout: float | None = None) -> None:
+        """Ends a pause, if there is one."""
+        attempts = Attempts(self._connection, timeout, "resuming")
+        self._call(self._connection.stub.Resume, pb.ResumeRequest(), attempts)
+
+    def abort(self, request_id: str, *, timeout: float | None = None) -> int:
+        """Ends the calls with this id, and returns how many samples and scoring calls that was."""
+        return self._abort(calls.abort_message(request_id), timeout)
+
+    def abort_all(self, *, timeout: float | None = None) -> int:
+        """Like `abort`, for every caller's calls. A sample returns what it has."""
+        return self._abort(pb.AbortRequest(all=True), timeout)
+
+    def sleep(self, level: int = SleepLevel.CACHE, *, timeout: float | None = None) -> None:
+        """Frees the cache (level 1), or the weights too (2). Requests wait until it wakes."""
+        attempts = Attempts(self._connection, timeout, "going to sleep")
+        self._call(self._connection.stub.Sleep, calls.sleep_message(level), attempts)
+
+    def wake(self, *, timeout: float | None = None) -> None:
+        """Ends a sleep of level 1. Only a whole `push_weights` ends one of level 2."""
+        attempts = Attempts(self._connection, timeout, "waking")
+        self._call(self._connection.stub.Wake, pb.WakeRequest(), attempts)
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The served model, the server's limits and its load."""
@@ -120,15 +166,25 @@ class RolloutClient:
         return f"{type(self).__name__}({self.address!r})"
 
     def _info(self, attempts: Attempts) -> ServerInfo:
+        method = self._connection.stub.GetServerInfo
+        return info_from_message(self._call(method, pb.GetServerInfoRequest(), attempts))
+
+    def _abort(self, request: pb.AbortRequest, timeout: float | None) -> int:
+        attempts = Attempts(self._connection, timeout, "aborting", repeatable=False)
+        return (self._call(self._connection.stub.Abort, request, attempts)).aborted
+
+    def _call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[_Request, _Reply]",
+        request: _Request,
+        attempts: Attempts,
+    ) -> _Reply:
         while True:
+            self._connection.check_open()
             try:
-                reply = self._connection.stub.GetServerInfo(
-                    pb.GetServerInfoRequest(), attempts.remaining(), self._connection.metadata
-                )
+                return method(request, attempts.remaining(), self._connection.metadata)
             except grpc.RpcError as error:
                 time.sleep(attempts.pause_after(error))
-            else:
-                return info_from_message(reply)
 
     def _read(
         self,

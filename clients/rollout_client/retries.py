@@ -24,9 +24,12 @@ _jitter = random.SystemRandom()
 
 
 class Attempts:
-    """The tries of one call that changes nothing on the server. They share one deadline."""
+    """The tries of one call. They share one deadline. A call that is not `repeatable` has one."""
 
-    def __init__(self, connection: Connection, timeout: float | None, doing: str) -> None:
+    def __init__(
+        self, connection: Connection, timeout: float | None, doing: str, *, repeatable: bool = True
+    ) -> None:
+        self._retries = connection.retries if repeatable else 0
         self._connection = connection
         self._doing = doing
         self._seconds = connection.seconds(timeout) or math.inf
@@ -57,7 +60,7 @@ class Attempts:
         self._failures += 1
         if (
             not isinstance(error, UnavailableError | OverloadedError)
-            or self._failures > self._connection.retries
+            or self._failures > self._retries
             or time.monotonic() + pause >= self._deadline
         ):
             raise error

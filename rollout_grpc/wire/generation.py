@@ -1,6 +1,7 @@
 """`Generate` on the wire."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from rollout_grpc.core.generation import (
     ChatMessage,
@@ -11,7 +12,7 @@ from rollout_grpc.core.generation import (
     TopLogprobs,
 )
 from rollout_grpc.v1 import rollout_pb2 as pb
-from rollout_grpc.wire.pieces import PIECE_NUMBERS, spans
+from rollout_grpc.wire.pieces import even_spans, spans
 
 _REASON_NUMBERS = {r: pb.FinishReason.Value(f"FINISH_REASON_{r.name}") for r in FinishReason}
 _REASONS = {number: reason for reason, number in _REASON_NUMBERS.items()}
@@ -22,7 +23,10 @@ def generate_request_to_message(request: GenerateRequest) -> pb.GenerateRequest:
     return pb.GenerateRequest(
         prompt_token_ids=request.prompt_token_ids,
         prompt=request.prompt,
-        messages=[pb.ChatMessage(role=m.role, content=m.content) for m in request.messages],
+        messages=[
+            pb.ChatMessage(role=m.role, content=m.content, image_count=m.image_count)
+            for m in request.messages
+        ],
         sampling=pb.SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -40,6 +44,11 @@ def generate_request_to_message(request: GenerateRequest) -> pb.GenerateRequest:
         return_sampling_mask=request.return_sampling_mask,
         min_policy_version=request.min_policy_version,
         stream=request.stream,
+        adapter=request.adapter,
+        images=request.images,
+        return_prompt_token_ids=request.return_prompt_token_ids,
+        return_routed_experts=request.return_routed_experts,
+        request_id=request.request_id,
     )
 
 
@@ -51,33 +60,36 @@ def generate_request_from_message(message: pb.GenerateRequest) -> GenerateReques
     return GenerateRequest(
         prompt_token_ids=tuple(message.prompt_token_ids[:]),
         prompt=message.prompt,
-        messages=tuple(ChatMessage(m.role, m.content) for m in message.messages),
+        messages=tuple(ChatMessage(m.role, m.content, m.image_count) for m in message.messages),
         sampling=SamplingParams(**sampling),
         n=message.n if message.HasField("n") else 1,
         top_logprobs=message.top_logprobs,
         return_sampling_mask=message.return_sampling_mask,
         min_policy_version=message.min_policy_version,
         stream=message.stream,
+        adapter=message.adapter,
+        images=tuple(message.images),
+        return_prompt_token_ids=message.return_prompt_token_ids,
+        return_routed_experts=message.return_routed_experts,
+        request_id=message.request_id,
     )
 
 
 def sample_to_messages(sample: Sample) -> Iterator[pb.GenerateResponse]:
     """One message, or several for a large sample. The text and the ending come last."""
-    sizes = [3] * len(sample.token_ids)
-    for position, top in enumerate(sample.top_logprobs):
-        sizes[position] += 2 * len(top.token_ids)
-    for position, mask in enumerate(sample.sampling_masks):
-        sizes[position] += len(mask)
-    *earlier, last = spans(sizes)
-    for span in earlier:
-        yield _tokens_to_message(sample, span)
-
-    message = _tokens_to_message(sample, last)
-    message.text = sample.text[:PIECE_NUMBERS]
-    for start in range(PIECE_NUMBERS, len(sample.text), PIECE_NUMBERS):
-        yield message
-        text = sample.text[start : start + PIECE_NUMBERS]
-        message = pb.GenerateResponse(index=sample.index, text=text)
+    message = pb.GenerateResponse(index=sample.index)
+    # Each field is cut by itself, and a message holds at most one part of each.
+    for write, parts in (
+        (_write_prompt, even_spans(len(sample.prompt_token_ids))),
+        (_write_experts, spans(8 + sum(map(len, layers)) for layers in sample.routed_experts)),
+        (_write_tokens, spans(_token_sizes(sample))),
+        (_write_text, even_spans(len(sample.text))),
+    ):
+        for span in parts:
+            if span.start:
+                yield message
+                message = pb.GenerateResponse(index=sample.index)
+            write(message, sample, span)
     if sample.finish_reason is not None:
         message.finish_reason = _REASON_NUMBERS[sample.finish_reason]
     message.prompt_tokens = sample.prompt_tokens
@@ -85,18 +97,38 @@ def sample_to_messages(sample: Sample) -> Iterator[pb.GenerateResponse]:
     yield message
 
 
-def _tokens_to_message(sample: Sample, span: slice) -> pb.GenerateResponse:
-    message = pb.GenerateResponse(
-        index=sample.index,
-        token_ids=sample.token_ids[span],
-        logprobs=sample.logprobs[span],
-        policy_versions=sample.policy_versions[span],
-    )
+def _token_sizes(sample: Sample) -> list[int]:
+    sizes = [3] * len(sample.token_ids)
+    for position, top in enumerate(sample.top_logprobs):
+        sizes[position] += 2 * len(top.token_ids)
+    for position, mask in enumerate(sample.sampling_masks):
+        sizes[position] += len(mask)
+    return sizes
+
+
+def _write_prompt(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    message.prompt_token_ids.extend(sample.prompt_token_ids[span])
+
+
+def _write_experts(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    for layers in sample.routed_experts[span]:
+        message.routed_experts.add(
+            experts=chain.from_iterable(layers), experts_per_layer=len(layers[0]) if layers else 0
+        )
+
+
+def _write_tokens(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    message.token_ids.extend(sample.token_ids[span])
+    message.logprobs.extend(sample.logprobs[span])
+    message.policy_versions.extend(sample.policy_versions[span])
     for top in sample.top_logprobs[span]:
         message.top_logprobs.add(token_ids=top.token_ids, logprobs=top.logprobs)
     for mask in sample.sampling_masks[span]:
         message.sampling_masks.add(token_ids=mask)
-    return message
+
+
+def _write_text(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    message.text = sample.text[span]
 
 
 def sample_from_message(message: pb.GenerateResponse) -> Sample:
@@ -112,7 +144,14 @@ def sample_from_message(message: pb.GenerateResponse) -> Sample:
         finish_reason=_REASONS.get(message.finish_reason),
         prompt_tokens=message.prompt_tokens,
         cached_prompt_tokens=message.cached_prompt_tokens,
+        prompt_token_ids=tuple(message.prompt_token_ids[:]),
+        routed_experts=tuple(map(_experts_by_layer, message.routed_experts[:])),
     )
+
+
+def _experts_by_layer(message: pb.RoutedExperts) -> tuple[tuple[int, ...], ...]:
+    experts = iter(message.experts[:])
+    return tuple(zip(*[experts] * message.experts_per_layer, strict=True))
 
 
 def top_logprobs_from_message(message: pb.TopLogprobs) -> TopLogprobs:

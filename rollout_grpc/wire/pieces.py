@@ -17,3 +17,9 @@ def spans(sizes: Iterable[int]) -> Iterator[slice]:
         end += 1
         total += size
     yield slice(start, end)
+
+
+def even_spans(count: int) -> Iterator[slice]:
+    """The same for `count` items of one number each. No items need no message."""
+    for start in range(0, count, PIECE_NUMBERS):
+        yield slice(start, start + PIECE_NUMBERS)

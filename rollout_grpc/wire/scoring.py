@@ -15,6 +15,9 @@ def score_request_to_message(request: ScoreRequest) -> pb.ScoreTopKRequest:
         k=request.k,
         temperature=request.temperature,
         min_policy_version=request.min_policy_version,
+        adapter=request.adapter,
+        images=request.images,
+        request_id=request.request_id,
     )
 
 
@@ -25,6 +28,9 @@ def score_request_from_message(message: pb.ScoreTopKRequest) -> ScoreRequest:
         k=message.k,
         temperature=message.temperature if message.HasField("temperature") else 1.0,
         min_policy_version=message.min_policy_version,
+        adapter=message.adapter,
+        images=tuple(message.images),
+        request_id=message.request_id,
     )
 
 

@@ -13,6 +13,8 @@ _ERRORS: dict[StatusCode, type[errors.RolloutError]] = {
     StatusCode.ABORTED: errors.ConflictError,
     StatusCode.FAILED_PRECONDITION: errors.PreconditionError,
     StatusCode.RESOURCE_EXHAUSTED: errors.OverloadedError,
+    StatusCode.UNAUTHENTICATED: errors.UnauthenticatedError,
+    StatusCode.PERMISSION_DENIED: errors.PermissionDeniedError,
     StatusCode.UNAVAILABLE: errors.UnavailableError,
     StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceededError,
     StatusCode.INTERNAL: errors.ServerError,

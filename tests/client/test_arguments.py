@@ -1,8 +1,10 @@
 import inspect
+import io
 import sys
 from dataclasses import fields
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from rollout_client import AsyncRolloutClient, ChatMessage, InvalidRequestError,
 from rollout_client.calls import GenerateOptions, generate_message
 from rollout_grpc.core.generation import SamplingParams
 from tests.support.programs import run
+
+TEXT = {"type": "text", "text": "hi"}
 
 
 def message(prompt=(1,), **options):
@@ -39,6 +43,24 @@ def test_chat_messages_come_as_mappings_or_values():
     assert message([row]).messages[0].content == "hi"
 
 
+def test_images_come_beside_the_messages_or_inside_them():
+    inside = [{"role": "user", "content": [{"type": "image", "image": b"a", "text": None}, TEXT]}]
+    beside = [{"role": "user", "content": [{"type": "image"}, TEXT]}]
+    plain = message([ChatMessage("user", "hi", 1)], images=[b"a"])
+    assert (plain.images, plain.messages[0].image_count) == ([b"a"], 1)
+    assert message(inside) == message(beside, images=bytearray(b"a")) == plain
+    with pytest.raises(InvalidRequestError, match="not both"):
+        message(inside, images=[b"b"])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L", "CMYK"])
+def test_a_pil_image_keeps_its_pixels(mode):
+    pixels = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)
+    image = PIL.Image.fromarray(pixels).convert(mode)
+    sent = PIL.Image.open(io.BytesIO(message(images=[image]).images[0]))
+    assert np.array_equal(sent.convert("RGBA"), image.convert("RGBA"))
+
+
 @pytest.mark.parametrize(
     ("prompt", "named"),
     [
@@ -57,7 +79,11 @@ def test_chat_messages_come_as_mappings_or_values():
         ("a\ud800", "position 1"),
         ([{"role": "user"}], "Message 0's content"),
         ([{"role": "user", "content": "a"}, 5], "Message 1"),
-        ([{"role": "user", "content": [{"type": "text"}]}], "chat template"),
+        ([{"role": "user", "content": [{"type": "text"}]}], "Message 0's text"),
+        ([{"role": "user", "content": [TEXT, {"type": "image"}]}], "after its text.*chat template"),
+        ([{"role": "user", "content": [{"type": "video"}]}], "video"),
+        ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "url"),
+        ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], "are not opened"),
         ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls"),
     ],
 )
@@ -85,6 +111,9 @@ def test_options_come_in_the_forms_that_configs_hold():
         ("stop_token_ids", 5),
         ("stop", [""]),
         ("ignore_eos", "no"),
+        ("return_routed_experts", "no"),
+        ("adapter", 5),
+        ("request_id", b"r"),
     ],
 )
 def test_a_wrong_option_is_refused_by_name(name, value):
@@ -114,4 +143,4 @@ def test_both_clients_have_the_same_methods():
 
 def test_the_client_and_the_servers_front_import_neither_torch_nor_transformers():
     code = "import sys, rollout_client, rollout_grpc.serve; print(*sys.modules)"
-    assert not {"torch", "transformers"} & set(run([sys.executable, "-c", code]).split())
+    assert not {"torch", "transformers", "PIL"} & set(run([sys.executable, "-c", code]).split())

@@ -22,7 +22,7 @@ from rollout_grpc.wire.dtypes import dtype_from_message
 
 @pytest.mark.parametrize(
     "prompt",
-    [{"prompt_token_ids": (0, 5)}, {"prompt": "é"}, {"messages": (ChatMessage("user", "hi"),)}],
+    [{"prompt_token_ids": (0, 5)}, {"prompt": "é"}, {"messages": (ChatMessage("user", "hi", 2),)}],
 )
 def test_every_field_of_a_request_arrives(prompt):
     sampling = SamplingParams(
@@ -45,10 +45,32 @@ def test_every_field_of_a_request_arrives(prompt):
         return_sampling_mask=True,
         min_policy_version=2**63,
         stream=True,
+        adapter="é",
+        images=(b"a", b"b"),
+        return_prompt_token_ids=True,
+        return_routed_experts=True,
+        request_id="r",
     )
     message = generation.generate_request_to_message(request)
+    assert len(message.ListFields()) == len(pb.GenerateRequest.DESCRIPTOR.fields) - 2
     assert len(message.sampling.ListFields()) == len(pb.SamplingParams.DESCRIPTOR.fields)
     assert generation.generate_request_from_message(message) == request
+
+
+def test_every_field_of_a_scoring_request_arrives():
+    request = ScoreRequest(
+        token_ids=(1, 2, 3),
+        start=2,
+        k=4,
+        temperature=0.5,
+        min_policy_version=5,
+        adapter="é",
+        images=(b"a",),
+        request_id="r",
+    )
+    message = scoring.score_request_to_message(request)
+    assert len(message.ListFields()) == len(pb.ScoreTopKRequest.DESCRIPTOR.fields)
+    assert scoring.score_request_from_message(message) == request
 
 
 def test_unset_fields_are_neutral():
@@ -79,9 +101,11 @@ def test_an_unknown_dtype_is_refused(number):
 @given(
     widths=st.lists(st.sampled_from([0, 1, 9_000, 40_000]), max_size=6),
     characters=st.sampled_from([0, 5, 32_768, 70_000]),
+    prompt=st.sampled_from([0, 3, 70_000]),
+    routed=st.sampled_from([0, 2, 5_000]),
     reason=st.sampled_from([None, *FinishReason]),
 )
-def test_a_samples_messages_join_to_the_sample(widths, characters, reason):
+def test_a_samples_messages_join_to_the_sample(widths, characters, prompt, routed, reason):
     sample = Sample(
         index=3,
         token_ids=tuple(range(len(widths))),
@@ -93,6 +117,8 @@ def test_a_samples_messages_join_to_the_sample(widths, characters, reason):
         finish_reason=reason,
         prompt_tokens=9,
         cached_prompt_tokens=8,
+        prompt_token_ids=tuple(range(prompt)),
+        routed_experts=tuple(((i, 1), (2, 3), (4, i)) for i in range(routed)),
     )
     messages = list(generation.sample_to_messages(sample))
     assert all(message.ByteSize() < 2**20 for message in messages)
