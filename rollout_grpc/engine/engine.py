@@ -117,7 +117,11 @@ class Engine:
         self._commands.send(partial(self._accept, jobs))
 
     def cancel(self, jobs: Iterable[Job]) -> None:
-        self._commands.offer(lambda: [self.scheduler.remove(job) for job in jobs])
+        def remove() -> None:
+            for job in jobs:
+                self.scheduler.remove(job)
+
+        self._commands.offer(remove)
 
     def nudge(self) -> None:
         """Makes an idle engine look at its jobs again."""

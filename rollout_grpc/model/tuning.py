@@ -13,7 +13,7 @@ from rollout_grpc.model.cache import KVCache
 from rollout_grpc.model.linear import FEW_ROWS, RoutedLinear, fastest, torch_routes
 from rollout_grpc.model.native.attention import NativeAttention
 from rollout_grpc.model.native.build import KernelsUnavailableError, load_kernels
-from rollout_grpc.model.native.decoder import FusedDecoder, can_fuse
+from rollout_grpc.model.native.decoder import FusedStack, can_fuse
 from rollout_grpc.model.native.linear import native_linear
 from rollout_grpc.model.portable_attention import PortableAttention
 
@@ -63,9 +63,12 @@ def tune(model: PreTrainedModel, *, deterministic: bool) -> Tuning:
     def wants_fusion(step: NativeAttention) -> bool:
         return (few if step.batch.rows <= FEW_ROWS else many) == _NATIVE
 
-    fusable = [m for m in model.modules() if _NATIVE in (few, many) and can_fuse(m, model.dtype)]
-    for layer in fusable:
-        tuning.reroute(layer, FusedDecoder(layer, wants_fusion))
+    layers = list(getattr(model.get_decoder(), "layers", ()))
+    fusable = _NATIVE in (few, many) and layers and all(can_fuse(m, model.dtype) for m in layers)
+    if fusable:
+        stack = FusedStack(layers, wants_fusion)
+        for layer in layers:
+            tuning.reroute(layer, stack.forward_of(layer))
     tuning.batch_invariant = bool(fusable) and few == many
     products = few if few == many else f"{few} up to {FEW_ROWS} rows, then {many}"
     tuning.summary = f"products by {products}; {attention}" + ("; fused layers" if fusable else "")

@@ -54,7 +54,10 @@ def declare(library: ctypes.CDLL) -> ctypes.CDLL:
         "scratch_bytes": (c_int64, [batch]),
         "linear": (None, [POINTER(Linear), c_void_p, c_void_p, c_int64, c_int64]),
         "attention": (None, [POINTER(Attention), batch, *[c_void_p] * 5, c_int64]),
-        "decoder": (None, [POINTER(Decoder), batch, POINTER(Activations), c_void_p, c_int64]),
+        "decoders": (
+            None,
+            [POINTER(Decoder), c_int64, batch, POINTER(Activations), c_void_p, c_int64],
+        ),
     }
     for name, (result, arguments) in entry_points.items():
         function = getattr(library, f"rollout_{name}")

@@ -50,16 +50,19 @@ static void gate(Element *gates, const Element *ups, int64_t size) {
     }
 }
 
-// Run by every thread. It updates `hidden` in place.
-static void decode(const Decoder *layer, const Batch *batch, const Activations *x, char *scratch) {
+#define PRODUCTS 7
+
+// Run by every thread. It updates `hidden` in place. `shares` serves PRODUCTS products.
+static void decode(const Decoder *layer, const Batch *batch, const Activations *x, char *scratch, Share *shares) {
+    const int64_t team = omp_get_num_threads();
     const Attention *a = &layer->attention;
     const int64_t rows = batch->rows, width = layer->query.inputs, inner = layer->gate.outputs, size = a->key_size;
 
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) normalise(layer->attention_norm, x->hidden + r * width, x->normed + r * width, width);
-    linear(&layer->query, x->normed, x->queries, rows, 0);
-    linear(&layer->key, x->normed, x->keys, rows, 0);
-    linear(&layer->value, x->normed, x->values, rows, 0);
+    linear(&layer->query, x->normed, x->queries, rows, 0, shares);
+    linear(&layer->key, x->normed, x->keys, rows, 0, shares + team);
+    linear(&layer->value, x->normed, x->values, rows, 0, shares + 2 * team);
 #pragma omp barrier
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) {
@@ -69,15 +72,16 @@ static void decode(const Decoder *layer, const Batch *batch, const Activations *
         remember(a, batch, r, x->keys, x->values);
     }
     attend(a, batch, x->queries, x->attended, scratch);
-    linear(&layer->output, x->attended, x->hidden, rows, 1);
+    linear(&layer->output, x->attended, x->hidden, rows, 1, shares + 3 * team);
 #pragma omp barrier
 
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) normalise(layer->feed_forward_norm, x->hidden + r * width, x->normed + r * width, width);
-    linear(&layer->gate, x->normed, x->gates, rows, 0);
-    linear(&layer->up, x->normed, x->ups, rows, 0);
+    linear(&layer->gate, x->normed, x->gates, rows, 0, shares + 4 * team);
+    linear(&layer->up, x->normed, x->ups, rows, 0, shares + 5 * team);
 #pragma omp barrier
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) gate(x->gates + r * inner, x->ups + r * inner, inner);
-    linear(&layer->down, x->gates, x->hidden, rows, 1);
+    linear(&layer->down, x->gates, x->hidden, rows, 1, shares + 6 * team);
+#pragma omp barrier
 }

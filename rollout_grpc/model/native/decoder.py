@@ -1,16 +1,19 @@
-"""Runs a Llama-style decoder layer as one kernel, in place of some forty operators."""
+"""Runs a stack of Llama-style decoder layers as one kernel, in place of forty operators each."""
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 
-from rollout_grpc.model.attention import AttentionOptions, StepAttention
+from rollout_grpc.model.attention import AttentionOptions
 from rollout_grpc.model.native import abi
 from rollout_grpc.model.native.attention import NativeAttention, describe_attention
 from rollout_grpc.model.native.linear import describe_linear
 
-# Layers whose forward pass is known to be the one in decoder.h. The start-up check confirms it.
+# Layers whose forward pass is known to be the one in decoder.h, in models that do nothing between
+# two layers. The start-up check confirms it.
 _LAYERS = {
     f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}DecoderLayer"
     for name in ("Llama", "Qwen2", "Qwen3")
@@ -18,54 +21,59 @@ _LAYERS = {
 
 
 def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
+    """Not a layer that is sharded, or has anything else hooked into it."""
     return (
         f"{type(layer).__module__}.{type(layer).__name__}" in _LAYERS
         and layer.mlp.config.hidden_act == "silu"
-        and all(p.dtype == dtype and p.is_contiguous() for p in layer.parameters())
+        and not any(m._forward_hooks or m._forward_pre_hooks for m in layer.modules())
+        and layer.mlp.up_proj.weight.shape[0] == layer.mlp.config.intermediate_size
+        and all(
+            type(p.data) is torch.Tensor and p.dtype == dtype and p.is_contiguous()
+            for p in layer.parameters()
+        )
     )
 
 
-class FusedDecoder:
-    """Stands in for `layer.forward`, and hands back to it the steps that `wanted` declines."""
+class FusedStack:
+    """Stands in for all of a model's layers: the first runs them all, and the rest pass it on.
 
-    def __init__(self, layer: Any, wanted: Callable[[NativeAttention], bool]) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        self._own_forward = layer.forward
-        self._wanted = wanted
-        self._linears = [getattr(attention, f"{name}_proj") for name in "qkvo"]
-        self._linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-        self._norms = [
-            layer.input_layernorm,
-            getattr(attention, "q_norm", None),
-            getattr(attention, "k_norm", None),
-            layer.post_attention_layernorm,
-        ]
-        self._parameters = list(layer.parameters())
-        self._options = AttentionOptions(
-            attention.scaling, getattr(attention, "sliding_window", None)
-        )
-        self._heads = attention.q_proj.out_features // attention.head_dim
-        query, key, value, _, gate, up, _ = (linear.out_features for linear in self._linears)
-        self._scratch_widths = (attention.q_proj.in_features, query, key, value, query, gate, up)
+    A step that `wanted` declines goes through the layers' own code.
+    """
+
+    def __init__(self, layers: Sequence[Any], wanted: Callable[[NativeAttention], bool]) -> None:
+        self._layers, self._wanted = layers, wanted
+        self._parameters = [parameter for layer in layers for parameter in layer.parameters()]
+        query, key, value, _, gate, up, _ = (part.out_features for part in _linears(layers[0]))
+        width = layers[0].self_attn.q_proj.in_features
+        self._scratch_widths = (width, query, key, value, query, gate, up)
         self._addresses: list[int] = []
-        self._description = abi.Decoder()
+        self._description: ctypes.Array[abi.Decoder] = (abi.Decoder * len(layers))()
 
-    def __call__(
-        self, hidden: torch.Tensor, *args: Any, step_attention: StepAttention, **kwargs: Any
+    def forward_of(self, layer: Any) -> Callable[..., torch.Tensor]:
+        own_forward: Callable[..., torch.Tensor] = layer.forward
+        first = layer is self._layers[0]
+
+        def forward(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            step = kwargs.get("step_attention")
+            if not isinstance(step, NativeAttention) or step.hooked or not self._wanted(step):
+                return own_forward(hidden, *args, **kwargs)
+            return self._run(hidden, step, *kwargs["position_embeddings"]) if first else hidden
+
+        return forward
+
+    def _run(
+        self, hidden: torch.Tensor, step: NativeAttention, cos: torch.Tensor, sin: torch.Tensor
     ) -> torch.Tensor:
-        step = step_attention
-        if not (isinstance(step, NativeAttention) and self._wanted(step)) or step.hooked:
-            output: torch.Tensor = self._own_forward(hidden, *args, step_attention=step, **kwargs)
-            return output
-        hidden = hidden.contiguous()
-        cos, sin = (table.contiguous() for table in kwargs["position_embeddings"])
+        hidden, cos, sin = hidden.contiguous(), cos.contiguous(), sin.contiguous()
         rows = step.batch.rows
         scratch = hidden.new_empty(rows * sum(self._scratch_widths))
         buffers = [scratch.data_ptr()]
         for width in self._scratch_widths[:-1]:
             buffers.append(buffers[-1] + rows * width * scratch.itemsize)
-        step.kernels.rollout_decoder(
-            self._describe(*step.next_layer()),
+        self._describe([step.next_layer() for _ in self._layers])
+        step.kernels.rollout_decoders(
+            self._description,
+            len(self._layers),
             step.layout,
             abi.Activations(hidden.data_ptr(), cos.data_ptr(), sin.data_ptr(), *buffers),
             step.scratch.data_ptr(),
@@ -73,17 +81,32 @@ class FusedDecoder:
         )
         return hidden
 
-    def _describe(self, keys: torch.Tensor, values: torch.Tensor) -> abi.Decoder:
+    def _describe(self, caches: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         # An update moves the weights. Looking every time means that no address can go stale.
-        addresses = [tensor.data_ptr() for tensor in (keys, values, *self._parameters)]
+        addresses = [tensor.data_ptr() for tensor in chain(self._parameters, *caches)]
         if addresses != self._addresses:
-            self._description = abi.Decoder(
-                *(describe_linear(linear.weight, linear.bias) for linear in self._linears),
-                *(
-                    abi.Norm(norm.weight.data_ptr(), norm.variance_epsilon) if norm else abi.Norm()
-                    for norm in self._norms
-                ),
-                describe_attention(keys, values, self._heads, self._options),
-            )
+            for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+                self._description[index] = _describe_layer(layer, *cache)
             self._addresses = addresses
-        return self._description
+
+
+def _linears(layer: Any) -> list[torch.nn.Linear]:
+    attention = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"]
+    return [*attention, layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj]
+
+
+def _describe_layer(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> abi.Decoder:
+    attention = layer.self_attn
+    norms = (
+        layer.input_layernorm,
+        getattr(attention, "q_norm", None),
+        getattr(attention, "k_norm", None),
+        layer.post_attention_layernorm,
+    )
+    heads = attention.q_proj.out_features // attention.head_dim
+    options = AttentionOptions(attention.scaling, getattr(attention, "sliding_window", None))
+    return abi.Decoder(
+        *(describe_linear(linear.weight, linear.bias) for linear in _linears(layer)),
+        *(abi.Norm(n.weight.data_ptr(), n.variance_epsilon) if n else abi.Norm() for n in norms),
+        describe_attention(keys, values, heads, options),
+    )

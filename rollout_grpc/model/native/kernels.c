@@ -4,8 +4,10 @@
 int64_t rollout_scratch_bytes(const Batch *batch) { return scratch_bytes(batch); }
 
 void rollout_linear(const Linear *layer, const Element *x, Element *out, int64_t rows, int64_t threads) {
+    Share shares[threads];
+    memset(shares, 0, sizeof shares);
 #pragma omp parallel num_threads(threads)
-    linear(layer, x, out, rows, 0);
+    linear(layer, x, out, rows, 0, shares);
 }
 
 void rollout_attention(const Attention *a, const Batch *batch, const Element *query, const Element *keys,
@@ -18,7 +20,14 @@ void rollout_attention(const Attention *a, const Batch *batch, const Element *qu
     }
 }
 
-void rollout_decoder(const Decoder *layer, const Batch *batch, const Activations *x, char *scratch, int64_t threads) {
+void rollout_decoders(const Decoder *layers, int64_t count, const Batch *batch, const Activations *x, char *scratch,
+                      int64_t threads) {
+    // Layers use the two sets in turn, so that one can be cleared while the other is in use.
+    Share shares[2][PRODUCTS * threads];
+    memset(shares[0], 0, sizeof shares[0]);
 #pragma omp parallel num_threads(threads)
-    decode(layer, batch, x, scratch);
+    for (int64_t i = 0; i < count; i++) {
+        if (omp_get_thread_num() == 0) memset(shares[(i + 1) % 2], 0, sizeof shares[0]);
+        decode(layers + i, batch, x, scratch, shares[i % 2]);
+    }
 }

@@ -7,6 +7,8 @@
 #define TILE_ROWS (REGISTERS == 32 ? 4 : 3)
 #define TILE_COLUMNS (REGISTERS == 32 ? 6 : 4)
 #define ROW_BLOCK_BYTES (256 << 10)  // Of x: it stays in L2 while the weights stream by.
+#define TASK_PANELS 4
+#define NEIGHBOURS 3                 // The other threads that one thread may help.
 
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
 #define DEPTH (2 * LANES)
@@ -51,7 +53,11 @@ INLINE void linear_tile(const Linear *layer, const int rows, const Element *x, E
 
     int64_t k = 0;
     for (; k + DEPTH <= inputs; k += DEPTH, ahead += stride) {
-        for (int64_t line = 0; line < stride; line += CACHE_LINE) __builtin_prefetch(ahead + line, 0, 2);
+        __builtin_prefetch(ahead);
+        if (stride > CACHE_LINE) {
+            UNROLL for (int line = 1; line < TILE_COLUMNS; line++)
+                if (line * CACHE_LINE < stride) __builtin_prefetch(ahead + line * CACHE_LINE);
+        }
         multiply_tile(sums, rows, x, w, inputs, k, DEPTH);
     }
     if (k < inputs) multiply_tile(sums, rows, x, w, inputs, k, inputs - k);
@@ -78,30 +84,43 @@ INLINE void linear_tile(const Linear *layer, const int rows, const Element *x, E
     }
 }
 
-// This thread's share of the columns. It does not wait for the other threads.
-static void linear(const Linear *layer, const Element *x, Element *out, int64_t rows, int accumulate) {
-    const int64_t row_bytes = layer->inputs * sizeof(Element), panel_bytes = TILE_COLUMNS * row_bytes;
-    const int64_t panels = CEIL_DIV(layer->outputs, TILE_COLUMNS);
-    const int64_t from = panels * omp_get_thread_num() / omp_get_num_threads();
-    const int64_t to = panels * (omp_get_thread_num() + 1) / omp_get_num_threads();
-    const int64_t blocks = CEIL_DIV(rows, MAX(ROW_BLOCK_BYTES / row_bytes, 16 * TILE_ROWS));
-    const int64_t block = CEIL_DIV(rows, blocks * TILE_ROWS) * TILE_ROWS;
-    const int64_t turns = CEIL_DIV(layer->inputs, DEPTH);
+// How many of one thread's tasks have been taken. A product needs one per thread, set to zero.
+typedef struct { _Alignas(CACHE_LINE) int64_t taken; } Share;
 
-    for (int64_t top = 0; top < rows; top += block) {
-        const int64_t bottom = MIN(rows, top + block);
-        const int64_t stride = CEIL_DIV(panel_bytes, turns * CEIL_DIV(bottom - top, TILE_ROWS));
-        for (int64_t panel = from; panel < to; panel++) {
-            const char *ahead = (const char *)layer->weight + (panel + 1) * panel_bytes;
-            for (int64_t row = top; row < bottom; row += TILE_ROWS, ahead += stride * turns) {
+INLINE void linear_panel(const Linear *layer, const Element *x, Element *out, int64_t rows, int64_t panel,
+                         int accumulate) {
+    const int64_t panel_bytes = TILE_COLUMNS * layer->inputs * sizeof(Element), turns = CEIL_DIV(layer->inputs, DEPTH);
+    const int64_t stride = CEIL_DIV(panel_bytes, turns * CEIL_DIV(rows, TILE_ROWS));
+    const char *ahead = (const char *)layer->weight + (panel + 1) * panel_bytes;
+    // The short tile goes first, so that the last fetches have a whole tile's time to arrive.
+    int64_t height = (rows - 1) % TILE_ROWS + 1;
+    for (int64_t row = 0; row < rows; row += height, height = TILE_ROWS, ahead += stride * turns) {
 #define TILE(height) linear_tile(layer, height, x + row * layer->inputs, out + row * layer->outputs, \
                                  panel * TILE_COLUMNS, accumulate, ahead, stride)
-                if (bottom - row >= TILE_ROWS) TILE(TILE_ROWS);
-                else if (bottom - row == 3) TILE(3);
-                else if (bottom - row == 2) TILE(2);
-                else TILE(1);
+        if (height == TILE_ROWS) TILE(TILE_ROWS);
+        else if (height == 3) TILE(3);
+        else if (height == 2) TILE(2);
+        else TILE(1);
 #undef TILE
-            }
+    }
+}
+
+// A thread works through its own run of columns, then helps the others with theirs, because cores
+// that are shared do not run equally fast. It does not wait for the other threads.
+static void linear(const Linear *layer, const Element *x, Element *out, int64_t rows, int accumulate, Share *shares) {
+    const int64_t threads = omp_get_num_threads(), panels = CEIL_DIV(layer->outputs, TILE_COLUMNS);
+    const int64_t blocks = CEIL_DIV(rows, MAX(ROW_BLOCK_BYTES / (layer->inputs * (int64_t)sizeof(Element)), 16 * TILE_ROWS));
+    const int64_t block = CEIL_DIV(rows, blocks * TILE_ROWS) * TILE_ROWS;
+
+    for (int64_t helped = 0; helped < MIN(threads, 1 + NEIGHBOURS); helped++) {
+        const int64_t owner = (omp_get_thread_num() + helped) % threads;
+        const int64_t from = panels * owner / threads, to = panels * (owner + 1) / threads;
+        const int64_t runs = CEIL_DIV(to - from, TASK_PANELS), tasks = runs * CEIL_DIV(rows, block);
+        for (int64_t task; (task = __atomic_fetch_add(&shares[owner].taken, 1, __ATOMIC_RELAXED)) < tasks;) {
+            const int64_t top = task / runs * block, first = from + task % runs * TASK_PANELS;
+            for (int64_t panel = first; panel < MIN(to, first + TASK_PANELS); panel++)
+                linear_panel(layer, x + top * layer->inputs, out + top * layer->outputs, MIN(block, rows - top),
+                             panel, accumulate);
         }
     }
 }
