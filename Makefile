@@ -1,6 +1,7 @@
 # Each target does its own set-up, inside this folder.
 PYTHON ?= python3
 BIN := .venv/bin
+USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Compiling only the modules that get imported, when they are, halves the set-up.
@@ -29,7 +30,18 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 bench: setup
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs and downloads nothing: it needs a Python with our dependencies, pytest and CUDA torch.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/clients
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check: export PATH := $(USER_PATH)
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "This torch sees no GPU. Name another, as in: make gpu-check PYTHON=...")'
+	$(PYTHON) -m pytest $(GPU_TESTS)
+	$(PYTHON) -m benchmarks --device cuda --random-weights --no-chart --against ceiling generate batching
+
+GPU_TESTS := $(addprefix tests/engine/test_,parity.py scoring.py commits.py)
 
 families: setup
 	$(BIN)/python -m tests.families

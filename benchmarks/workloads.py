@@ -22,6 +22,8 @@ class Job:
     """Per conversation, the tokens to sample in each turn."""
     truncated: bool = False
     to_score: list[Tokens] = field(default_factory=list)
+    first_seed: int | None = None
+    """Set for a job that repeats samples of an earlier one. It must not find their prefixes."""
 
     @property
     def units(self) -> int:
@@ -35,6 +37,7 @@ class Completion:
     prompt: Tokens
     token_ids: Tokens
     logprobs: list[float]
+    masks: list[Tokens] = field(default_factory=list)
 
 
 class Engine(Protocol):
@@ -74,13 +77,13 @@ def _group(rng: random.Random, copies: int = 1, truncated: bool = False) -> Job:
 
 
 WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
+    "group-x10": lambda rng: _group(rng, copies=10),
+    "group-truncated": lambda rng: _group(rng, truncated=True),
     "group": _group,
     "long": lambda rng: Job([[_tokens(rng, 1024)] * 16 + [_tokens(rng, 1024)] * 16], [48] * 32),
     "turns": lambda rng: Job([[_tokens(rng, 48) for _ in range(16)] for _ in range(4)], [24] * 16),
     "single": lambda rng: Job([[_tokens(rng, 192)]], [64]),
     "score": lambda rng: Job(to_score=[_tokens(rng, 256) for _ in range(16)]),
-    "group-truncated": lambda rng: _group(rng, truncated=True),
-    "group-x10": lambda rng: _group(rng, copies=10),
     "group-large": _group,
 }
 

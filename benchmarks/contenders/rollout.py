@@ -1,8 +1,10 @@
 """This project: a server process, called through gRPC with one call per sample."""
 
 import asyncio
+import os
 import subprocess
 import sys
+from typing import Any
 
 from benchmarks.contenders.base import Contender, Setup
 from benchmarks.workloads import SCORE_K, SCORE_START, TRUNCATION, Completion, Job, Tokens
@@ -36,19 +38,26 @@ class Rollout(Contender):
         return self._server.pid
 
     def sample(self, prompts: list[Tokens], job: Job) -> list[Completion]:
-        extras = TRUNCATION | {"top_logprobs": 8, "return_sampling_mask": True}
+        if job.first_seed is not None:
+            self._loop.run_until_complete(self._empty_cache())
+        extras: Any = TRUNCATION | {"top_logprobs": 8, "return_sampling_mask": True}
 
-        async def one(seed: int, prompt: Tokens) -> Completion:
+        async def one(index: int, prompt: Tokens) -> Completion:
             (sample,) = await self._client.generate(
                 prompt,
-                max_tokens=job.lengths[seed],
-                seed=seed,
+                max_tokens=job.lengths[index],
+                seed=index + (job.first_seed or 0),
                 ignore_eos=True,
                 **extras if job.truncated else {},
             )
-            return Completion(prompt, list(sample.token_ids), list(sample.logprobs))
+            masks = list(map(list, sample.sampling_masks))
+            return Completion(prompt, list(sample.token_ids), list(sample.logprobs), masks)
 
         return self._loop.run_until_complete(asyncio.gather(*(one(*p) for p in enumerate(prompts))))
+
+    async def _empty_cache(self) -> None:
+        await self._client.sleep()
+        await self._client.wake()
 
     def score(self, sequences: list[Tokens]) -> list[Completion]:
         async def one(tokens: Tokens) -> Completion:
@@ -57,3 +66,9 @@ class Rollout(Contender):
             return Completion(tokens[:SCORE_START], tokens[SCORE_START:], logprobs)
 
         return self._loop.run_until_complete(asyncio.gather(*map(one, sequences)))
+
+
+class WithoutCompiler(Rollout):
+    def __init__(self, setup: Setup) -> None:
+        os.environ["CC"] = "false"
+        super().__init__(setup)

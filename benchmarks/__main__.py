@@ -1,0 +1,82 @@
+"""Measures sampling against its peers, and weight updates against a gloo broadcast."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from benchmarks import models, report, weights
+from benchmarks.contenders.base import Setup
+from benchmarks.lineup import OURS, lineup
+from benchmarks.race import Results, race
+from benchmarks.workloads import WORKLOADS
+
+MAX_LOGPROB_ERROR = 1e-3
+_PARTS = (*WORKLOADS, "weights")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=_PARTS, default=_PARTS)
+    add("--against", nargs="+", choices=sorted(lineup("cpu", "any").keys() - {OURS}))
+    add("--rounds", type=int, default=3)
+    add("--device", default="cpu")
+    add("--threads", type=int, default=torch.get_num_threads())
+    add("--random-weights", action="store_true", help="download nothing")
+    add("--vllm-python", default=os.environ.get("VLLM_PYTHON"), help="its environment's Python")
+    add("--output", type=Path, default=Path("out/benchmark"), help="a folder for the results")
+    add("--no-chart", action="store_true")
+    arguments = parser.parse_args()
+    if "vllm" in (arguments.against or ()) and not arguments.vllm_python:
+        parser.error("--against vllm needs --vllm-python")
+    return arguments
+
+
+def main() -> None:
+    arguments = _arguments()
+    entries = lineup(arguments.device, arguments.vllm_python)
+    entries = {n: e for n, e in entries.items() if n in (OURS, *(arguments.against or entries))}
+    if not arguments.vllm_python:
+        print("vLLM is left out: --vllm-python names no environment.")
+    output: Path = arguments.output
+    output.mkdir(parents=True, exist_ok=True)
+    results: Results = {}
+    texts = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in (models.SMALL, models.LARGE):
+            parts = [
+                w for w in arguments.workloads if w.endswith("large") == (name == models.LARGE)
+            ]
+            if not parts:
+                continue
+            model = name
+            if arguments.random_weights:
+                model = models.with_random_weights(name, Path(folder))
+            if "weights" in parts:
+                parts.remove("weights")
+                texts.append(weights.report(weights.measure(model)))
+            if parts:
+                setup = Setup(model, arguments.device, arguments.threads)
+                results |= race(setup, entries, parts, arguments.rounds)
+
+    if results:
+        (output / "results.json").write_text(json.dumps(results, default=asdict))
+        texts.insert(0, report.tables(results, entries))
+    text = "\n\n".join(texts)
+    (output / "report.md").write_text(text + "\n")
+    print(f"\n{text}\n\nThis is also in {output}.")
+    if not arguments.no_chart and any("generate" in row for row in results.values()):
+        title = f"SmolLM2 in float32 on {arguments.device}, {arguments.threads} threads"
+        report.chart(results, entries, title, output / "speed.png")
+    if results and not report.largest_error(results) <= MAX_LOGPROB_ERROR:
+        sys.exit(f"A logprob differs from the plain forward pass by over {MAX_LOGPROB_ERROR}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Who takes part in which workload, and with which settings."""
+
+import sys
+from dataclasses import dataclass
+
+OURS = "rollout"
+_SAMPLING = ("group", "long", "turns", "single")
+_OURS_ALONE = ("group-truncated", "group-x10")
+
+
+@dataclass(frozen=True)
+class Entry:
+    title: str
+    recipe: str
+    """See `Worker`."""
+    workloads: tuple[str, ...]
+    python: str = sys.executable
+
+    @property
+    def is_ours(self) -> bool:
+        return self.recipe.startswith("rollout:")
+
+
+def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
+    everything = (*_SAMPLING, "score", "group-large")
+    entries = {
+        OURS: Entry("rollout-grpc", "rollout:Rollout", (*everything, *_OURS_ALONE)),
+        "ceiling": Entry("matrix products alone", "ceiling:Ceiling", everything),
+        "generate": Entry("generate", "transformers_peers:Generate", everything),
+        "batching": Entry(
+            "continuous batching", "transformers_peers:ContinuousBatching 32 256", _SAMPLING
+        ),
+        "native": Entry("--runner native", "rollout:Rollout --runner=native", ("group",)),
+    }
+    if vllm_python:
+        entries["vllm"] = Entry("vLLM", "vllm_peer:Vllm", (*_SAMPLING, "score"), vllm_python)
+    if device == "cpu":
+        entries["deterministic"] = Entry(
+            "--deterministic", "rollout:Rollout --deterministic", ("group", "single")
+        )
+        entries["no-compiler"] = Entry("no compiler", "rollout:WithoutCompiler", ("group",))
+    return entries

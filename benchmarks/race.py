@@ -1,0 +1,92 @@
+"""Runs the contenders in turns on the same fresh jobs, and checks our logprobs."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from benchmarks.contenders.base import Setup
+from benchmarks.contenders.transformers_peers import load
+from benchmarks.lineup import Entry
+from benchmarks.worker import Worker
+from benchmarks.workloads import WORKLOADS, Completion, Job, warm_up
+
+_CHECKED_PER_JOB = 2
+_COMPARED_ALONE = 3
+
+
+@dataclass
+class Series:
+    """One contender on one workload. The lists have one value for each round."""
+
+    per_second: list[float] = field(default_factory=list)
+    peak_bytes: list[int] = field(default_factory=list)
+    logprob_errors: list[float] = field(default_factory=list)
+    same_alone: list[bool] = field(default_factory=list)
+    """For some samples of the last round: whether, run alone, they gave the same bits."""
+
+
+Results = dict[str, dict[str, Series]]
+"""By workload, then by contender."""
+
+
+def race(
+    setup: Setup, entries: Mapping[str, Entry], workloads: Sequence[str], rounds: int
+) -> Results:
+    results: Results = {
+        workload: {name: Series() for name, e in entries.items() if workload in e.workloads}
+        for workload in workloads
+    }
+    oracle = load(setup)
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(_warm_worker(entry, setup))
+            for name, entry in entries.items()
+            if set(entry.workloads) & set(workloads)
+        }
+        for number in range(rounds):
+            for workload, contenders in results.items():
+                job = WORKLOADS[workload](random.Random(f"{workload} {number}"))
+                # Every other round runs backwards, so that a drift in speed favours nobody.
+                for name in list(contenders)[:: -1 if number % 2 else 1]:
+                    series, outcome = contenders[name], workers[name].run(job)
+                    series.per_second.append(outcome.per_second)
+                    series.peak_bytes.append(outcome.peak_bytes)
+                    print(f"Round {number + 1}, {workload}, {name}: {outcome.per_second:.1f}/s")
+                    if not entries[name].is_ours:
+                        continue
+                    checked = random.Random(number).choices(outcome.completions, k=_CHECKED_PER_JOB)
+                    series.logprob_errors.append(max(_error(oracle, c) for c in checked))
+                    if workload == "group" and number == rounds - 1:
+                        series.same_alone = _same_alone(workers[name], job, outcome.completions)
+    return results
+
+
+@contextlib.contextmanager
+def _warm_worker(entry: Entry, setup: Setup) -> Iterator[Worker]:
+    with contextlib.closing(Worker(entry.recipe.split(), setup, entry.python)) as worker:
+        worker.run(warm_up(random.Random(0)))
+        print(f"Started {entry.title}. {worker.note}")
+        yield worker
+
+
+def _error(oracle: Any, completion: Completion) -> float:
+    """The largest difference from a plain forward pass."""
+    count = len(completion.token_ids)
+    tokens = torch.tensor([completion.prompt + completion.token_ids[:-1]], device=oracle.device)
+    logits = oracle(tokens, logits_to_keep=count, use_cache=False).logits[0].cpu()
+    candidates = [row[mask] for row, mask in zip(logits, completion.masks, strict=False)]
+    totals = torch.stack([row.logsumexp(0) for row in candidates or logits])
+    expected = logits[range(count), completion.token_ids] - totals
+    return float((expected - torch.tensor(completion.logprobs)).abs().max())
+
+
+def _same_alone(worker: Worker, job: Job, in_batch: list[Completion]) -> list[bool]:
+    same = []
+    for index in range(_COMPARED_ALONE):
+        alone = Job([[job.turns[0][index]]], [job.lengths[index]], first_seed=index)
+        same.append(worker.run(alone).completions == [in_batch[index]])
+    return same
