@@ -18,8 +18,12 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-# Their scripts are run by tests beside the code that they describe.
-RUN_ELSEWHERE = {"docs/trl.md"}
+# A page whose examples need more than the shared server names the tests that run them.
+RUN_ELSEWHERE = {
+    page: files
+    for page, text in PAGES.items()
+    if (files := re.findall(r"<!-- Run by (\S+) -->", text))
+}
 
 
 def blocks(page, language):
@@ -39,7 +43,14 @@ def test_a_pages_python_runs_from_top_to_bottom(page, server, model_folder, tmp_
 
 @pytest.mark.parametrize(
     "line",
-    sorted({line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()}),
+    sorted(
+        {
+            line
+            for page in PAGES.keys() - RUN_ELSEWHERE.keys()
+            for text in blocks(page, "sh")
+            for line in text.replace("\\\n", "").splitlines()
+        }
+    ),
 )
 def test_a_command_works(line, request):
     """Commands that install, train or never end have tests of their own; here they must parse."""
@@ -56,6 +67,12 @@ def test_a_command_works(line, request):
             assert requirement in [".", *(f".[{x}]" for x in project["optional-dependencies"])]
         case _:
             pytest.fail("No test runs this command.")
+
+
+@pytest.mark.parametrize("page", RUN_ELSEWHERE)
+def test_the_tests_that_a_page_names_read_it(page):
+    for file in RUN_ELSEWHERE[page]:
+        assert page.removeprefix("docs/") in (ROOT / file).read_text()
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -619,6 +619,7 @@ class WeightManifest(_message.Message):
     WANT_SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     UPDATE_ID_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     """The trainer's label for these weights. Default: the served version plus one. It may repeat
     or go down, as when a run restarts.
@@ -631,8 +632,12 @@ class WeightManifest(_message.Message):
     one, the response header `rollout-shared-memory` names it. It lasts as long as the call.
     """
     update_id: _builtins.str
-    """The sender's unique name for this update. If the latest commit had it, this update changes
-    nothing and gets that commit's reply, so a commit whose reply was lost can be sent again.
+    """The sender's unique name for this update. If one of the latest 256 commits had it, this update
+    changes nothing and gets that commit's reply, so a commit whose reply was lost can be repeated.
+    """
+    checkpoint: _builtins.bool
+    """The tensors come from a checkpoint. A name that both the state dict and checkpoints use is
+    then read as the checkpoint's, and otherwise as the state dict's.
     """
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
@@ -652,10 +657,11 @@ class WeightManifest(_message.Message):
         want_shared_memory: _builtins.bool = ...,
         adapter: Global___AdapterSpec | None = ...,
         update_id: _builtins.str = ...,
+        checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "policy_version", b"policy_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "update_id", b"update_id", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "checkpoint", b"checkpoint", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "update_id", b"update_id", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__policy_version: _TypeAlias = _typing.Literal["policy_version"]  # noqa: Y015
     _WhichOneofArgType__policy_version: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version"]  # noqa: Y015
@@ -924,19 +930,23 @@ class DescribeWeightsRequest(_message.Message):
 
     DIGESTS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     digests: _builtins.bool
     """Also compute each tensor's digest. This waits for a commit that is under way."""
     adapter: _builtins.str
     """Describe this adapter's tensors, not the model's."""
+    checkpoint: _builtins.bool
+    """Also fill `checkpoint_tensors`."""
     def __init__(
         self,
         *,
         digests: _builtins.bool = ...,
         adapter: _builtins.str = ...,
+        checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "digests", b"digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint", b"checkpoint", "digests", b"digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -951,6 +961,8 @@ class DescribeWeightsResponse(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     OBSOLETE_PATTERNS_FIELD_NUMBER: _builtins.int
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_TENSORS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServedTensor]: ...
@@ -960,16 +972,28 @@ class DescribeWeightsResponse(_message.Message):
         masks. An update may hold them, and they change nothing.
         """
 
+    @_builtins.property
+    def checkpoint_tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServedTensor]:
+        """What checkpoints hold under another name or in another form, such as single experts. An update
+        may hold these in place of the tensors that they are `part_of`.
+        """
+
+    @_builtins.property
+    def adapter(self) -> Global___AdapterSpec:
+        """On an adapter's first piece: its scales."""
+
     def __init__(
         self,
         *,
         tensors: _abc.Iterable[Global___ServedTensor] | None = ...,
         obsolete_patterns: _abc.Iterable[_builtins.str] | None = ...,
         policy_version: _builtins.int = ...,
+        checkpoint_tensors: _abc.Iterable[Global___ServedTensor] | None = ...,
+        adapter: Global___AdapterSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["obsolete_patterns", b"obsolete_patterns", "policy_version", b"policy_version", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint_tensors", b"checkpoint_tensors", "obsolete_patterns", b"obsolete_patterns", "policy_version", b"policy_version", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -983,16 +1007,24 @@ class ServedTensor(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    PART_OF_FIELD_NUMBER: _builtins.int
+    OUTSIDE_LANGUAGE_MODEL_FIELD_NUMBER: _builtins.int
     dtype: Global___DType.ValueType
     """Every integer or boolean tensor is described, sent and digested as INT64."""
     digest: _builtins.str
-    """XXH3-128 of its bytes, in hexadecimal."""
+    """XXH3-128 of its bytes, in hexadecimal. Empty while the server holds no whole weights."""
+    outside_language_model: _builtins.bool
+    """It belongs to a vision tower or the like. An update may leave out all such tensors."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its name in the state dict, and then the names of what is tied to it and its checkpoint names."""
 
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def part_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In `checkpoint_tensors`: the served tensors that are made from it."""
+
     def __init__(
         self,
         *,
@@ -1000,10 +1032,12 @@ class ServedTensor(_message.Message):
         dtype: Global___DType.ValueType = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         digest: _builtins.str = ...,
+        part_of: _abc.Iterable[_builtins.str] | None = ...,
+        outside_language_model: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "dtype", b"dtype", "names", b"names", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "dtype", b"dtype", "names", b"names", "outside_language_model", b"outside_language_model", "part_of", b"part_of", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
