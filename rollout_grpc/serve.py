@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import contextlib
 import gc
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from rollout_grpc.core.errors import StartupError
+from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.weights import DType
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.server import process
+from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
+from rollout_grpc.server.tls import Tls
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
@@ -52,6 +56,13 @@ def _whole_number(text: str, low: int = 1, high: int = 2**31 - 1) -> int:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 1,000,000")
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
@@ -95,6 +106,21 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         action="store_true",
         help="refuse any route whose result depends on the rest of the batch",
     )
+    add("--tls-cert", metavar="FILE", help="speak TLS, with this PEM certificate chain")
+    add("--tls-key", metavar="FILE", help="the certificate's PEM key")
+    add("--tls-client-ca", metavar="FILE", help="admit only callers that this authority signed")
+    add(
+        "--allow-unauthenticated",
+        action="store_true",
+        help="listen beyond loopback although no token is set",
+    )
+    add(
+        "--grace-seconds",
+        type=_seconds,
+        default=25.0,
+        metavar="S",
+        help="how long open calls may go on after SIGTERM (default: %(default)g)",
+    )
     add("--exit-with-stdin", action="store_true", help="exit when standard input closes")
     parser.set_defaults(**{field.name: field.default for field in fields(EngineOptions)})
     return parser.parse_args([_with_dashes(argument) for argument in arguments])
@@ -108,6 +134,17 @@ def _with_dashes(argument: str) -> str:
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     return EngineOptions(**{f.name: getattr(arguments, f.name) for f in fields(EngineOptions)})
+
+
+def process_options(arguments: argparse.Namespace) -> process.ProcessOptions:
+    return process.ProcessOptions(
+        endpoint=Endpoint.parse(arguments.host, arguments.port),
+        access=Access.from_environment(),
+        tls=Tls.from_flags(arguments.tls_cert, arguments.tls_key, arguments.tls_client_ca),
+        allow_unauthenticated=arguments.allow_unauthenticated,
+        grace_seconds=arguments.grace_seconds,
+        exit_with_stdin=arguments.exit_with_stdin,
+    )
 
 
 def _load(options: EngineOptions) -> Backend:
@@ -131,14 +168,23 @@ def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
     return uvloop.new_event_loop
 
 
+def _show_our_log() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+    log = logging.getLogger("rollout_grpc")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
 def main() -> None:
     arguments = parse_arguments(sys.argv[1:])
-    endpoint = Endpoint.parse(arguments.host, arguments.port)
+    _show_our_log()
     try:
-        load = partial(_load, engine_options(arguments))
+        options, load = process_options(arguments), partial(_load, engine_options(arguments))
         with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-            runner.run(process.run(endpoint, load, exit_with_stdin=arguments.exit_with_stdin))
-    except StartupError as error:
+            runner.run(process.run(options, load))
+    except RolloutError as error:
         sys.exit(f"error: {error}")
 
 

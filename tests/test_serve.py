@@ -94,7 +94,9 @@ def test_a_trainers_sharded_checkpoint_loads_from_any_path_and_sigterm_stops_it(
     torch.save({}, folder / "training_args.bin")
     typed = "~/mes modèles/checkpoint-500/"
     with (
-        running_server(typed, "--max_model_len", "64", env={"HOME": str(tmp_path)}) as server,
+        running_server(
+            typed, "--max_model_len", "64", "--grace-seconds", 0.1, env={"HOME": str(tmp_path)}
+        ) as server,
         RolloutClient(server.address, timeout=60, retries=0) as client,
     ):
         (sample,) = client.generate([5, 6], ignore_eos=True)

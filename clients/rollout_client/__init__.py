@@ -3,6 +3,7 @@
 from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
+from rollout_client.security import Tls
 from rollout_client.weights import PushOptions, WeightSource
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
@@ -50,6 +51,7 @@ __all__ = [
     "ServerError",
     "ServerInfo",
     "SleepLevel",
+    "Tls",
     "TopLogprobs",
     "UnauthenticatedError",
     "UnavailableError",

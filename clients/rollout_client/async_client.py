@@ -14,6 +14,7 @@ from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connecti
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_client.security import Tls
 from rollout_client.weights import PushOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
@@ -42,8 +43,12 @@ class AsyncRolloutClient:
         *,
         timeout: float = DEFAULT_TIMEOUT,
         retries: int = DEFAULT_RETRIES,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
     ) -> None:
-        self._connection = Connection(address, timeout=timeout, retries=retries)
+        self._connection = Connection(
+            address, timeout=timeout, retries=retries, token=token, tls=tls
+        )
 
     @property
     def address(self) -> str:

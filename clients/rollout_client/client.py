@@ -13,6 +13,7 @@ from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connecti
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_client.security import Tls
 from rollout_client.weights import PushOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
@@ -34,7 +35,11 @@ class RolloutClient:
 
     `timeout` is each call's default limit in seconds, retries included; `math.inf` means none.
     A call that changes nothing is tried up to `retries` more times, with growing pauses, while
-    the server is unavailable or overloaded. Every failure is a `RolloutError`.
+    the server is unavailable. A full server says when to come back, and is waited for until the
+    timeout. Every failure is a `RolloutError`.
+
+    `token` defaults to ROLLOUT_WRITE_TOKEN, or else ROLLOUT_TOKEN. TLS is used if `tls`, a
+    `grpcs://` address, or ROLLOUT_TLS_CA or ROLLOUT_TLS_CERT and ROLLOUT_TLS_KEY ask for it.
     """
 
     def __init__(
@@ -43,8 +48,12 @@ class RolloutClient:
         *,
         timeout: float = DEFAULT_TIMEOUT,
         retries: int = DEFAULT_RETRIES,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
     ) -> None:
-        self._connection = Connection(address, timeout=timeout, retries=retries)
+        self._connection = Connection(
+            address, timeout=timeout, retries=retries, token=token, tls=tls
+        )
 
     @property
     def address(self) -> str:

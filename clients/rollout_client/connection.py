@@ -3,17 +3,19 @@
 import asyncio
 import math
 import threading
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import grpc
 
-from rollout_client.address import parse_address
+from rollout_client.address import TLS_PREFIX, parse_address
+from rollout_client.failures import explain
+from rollout_client.security import Tls, channel_credentials, choose_tls, choose_token
 from rollout_grpc.core import errors
 from rollout_grpc.core.checks import check_count, check_real
 from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceStub
 from rollout_grpc.wire.channel_options import CHANNEL_OPTIONS
-from rollout_grpc.wire.statuses import error_from_status
 
 if TYPE_CHECKING:
     from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceAsyncStub
@@ -21,22 +23,28 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_RETRIES = 4
 
-# gRPC's words for a peer that answered its preface with something other than HTTP/2.
-_NOT_HTTP2 = ("http1.x server", "Failed parsing HTTP/2", "Expected SETTINGS frame")
-
 
 class Connection:
     """Safe to share between threads. Channels open on first use, and a pickled copy has its own."""
 
     def __init__(
-        self, address: str, *, timeout: float = DEFAULT_TIMEOUT, retries: int = DEFAULT_RETRIES
+        self,
+        address: str,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: int = DEFAULT_RETRIES,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
     ) -> None:
         check_count("retries", retries)
         _check_timeout(timeout)
         self.address = parse_address(address)
         self.timeout = timeout
         self.retries = retries
-        self.metadata: tuple[tuple[str, str], ...] = ()
+        self._token = choose_token(token)
+        self._tls = choose_tls(tls, self.address)
+        self._credentials = self._tls and channel_credentials(self._tls)
+        self.metadata = (("authorization", f"Bearer {self._token}"),) if self._token else ()
         """Sent with every call."""
         self._lock = threading.Lock()
         self._closed = False
@@ -46,19 +54,19 @@ class Connection:
             asyncio.AbstractEventLoop, tuple[grpc.aio.Channel, RolloutServiceAsyncStub]
         ] = {}
 
-    def __getstate__(self) -> tuple[str, float, int]:
-        return self.address, self.timeout, self.retries
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {"address": self.address, "timeout": self.timeout, "retries": self.retries}
+        return settings | {"token": self._token, "tls": self._tls or False}
 
-    def __setstate__(self, state: tuple[str, float, int]) -> None:
-        address, timeout, retries = state
-        Connection.__init__(self, address, timeout=timeout, retries=retries)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Connection.__init__(self, **state)
 
     @property
     def channel(self) -> grpc.Channel:
         with self._lock:
             self.check_open()
             if self._channel is None:
-                self._channel = grpc.insecure_channel(self._target, CHANNEL_OPTIONS)
+                self._channel = self._open(grpc)
             return self._channel
 
     @property
@@ -76,14 +84,16 @@ class Connection:
             self.check_open()
             if loop not in self._aio:
                 self._aio = {old: pair for old, pair in self._aio.items() if not old.is_closed()}
-                channel = grpc.aio.insecure_channel(self._target, CHANNEL_OPTIONS)
+                channel: grpc.aio.Channel = self._open(grpc.aio)
                 self._aio[loop] = channel, RolloutServiceStub(channel)
             return self._aio[loop][1]
 
-    @property
-    def _target(self) -> str:
+    def _open(self, api: ModuleType) -> Any:
         # gRPC reads its target as a URI, in which a socket path's "%", "?" and "#" are syntax.
-        return quote(self.address, safe="/:[]")
+        target = quote(self.address.removeprefix(TLS_PREFIX), safe="/:[]")
+        if self._credentials:
+            return api.secure_channel(target, self._credentials, CHANNEL_OPTIONS)
+        return api.insecure_channel(target, CHANNEL_OPTIONS)
 
     def seconds(self, timeout: float | None) -> float | None:
         """A call's `timeout` as gRPC takes it: the default for None, and None for no limit."""
@@ -95,29 +105,9 @@ class Connection:
 
     def error(self, cause: grpc.RpcError, doing: str = "") -> errors.RolloutError:
         """Our exception for a failed call. `doing` completes "... while", as in "sampling"."""
-        code, details = cause.code(), cause.details() or ""
-        server = f"The server at {self.address}"
-        during = f" while {doing}" if doing else ""
         if self._closed:
             return self._closed_error()
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-            return errors.DeadlineExceededError(
-                f"{server} ran past the timeout{during}. If it is only busy, raise the timeout."
-            )
-        if code is grpc.StatusCode.UNAVAILABLE and any(sign in details for sign in _NOT_HTTP2):
-            return errors.InvalidRequestError(
-                f"{server} does not speak gRPC; this looks like an HTTP port. "
-                "Use the address in the server's 'Listening on' line."
-            )
-        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            return errors.UnavailableError(f"{server} was unavailable{during}: {details}")
-        if code is grpc.StatusCode.UNIMPLEMENTED:
-            return errors.PreconditionError(
-                f"{server} is not a rollout server, or is older than this client: {details}"
-            )
-        if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            return errors.InvalidRequestError(f"{details}. Send less in one call.")
-        return error_from_status(code, details)
+        return explain(cause, self.address, doing, tls=self._tls)
 
     def check_open(self) -> None:
         if self._closed:

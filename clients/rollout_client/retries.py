@@ -55,12 +55,17 @@ class Attempts:
             raise final from None
 
     def _next_pause(self, error: RolloutError) -> float:
-        pause = min(FIRST_PAUSE * 2.0 ** min(self._failures, 16), LONGEST_PAUSE)
-        pause *= _jitter.uniform(0.75, 1.25)
-        self._failures += 1
+        hint = error.retry_after if isinstance(error, OverloadedError) else None
+        if hint is None:
+            pause = min(FIRST_PAUSE * 2.0 ** min(self._failures, 16), LONGEST_PAUSE)
+            pause *= _jitter.uniform(0.75, 1.25)
+            self._failures += 1
+        else:
+            # The server is well, and this is a wait for a turn, so it uses up no try.
+            pause = max(hint, FIRST_PAUSE) * _jitter.uniform(1.0, 1.5)
         if (
             not isinstance(error, UnavailableError | OverloadedError)
-            or self._failures > self._retries
+            or max(self._failures, 1) > self._retries
             or time.monotonic() + pause >= self._deadline
         ):
             raise error

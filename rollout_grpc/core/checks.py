@@ -10,11 +10,11 @@ from rollout_grpc.core.errors import InvalidRequestError
 def check_count(name: str, value: object, *, low: int = 0, bits: int = 32) -> None:
     """Accepts a whole number from `low` up to what an unsigned field of `bits` holds."""
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise InvalidRequestError(f"{name} must be a whole number, not {value!r}.")
+        raise _refusal(name, f"must be a whole number, not {value!r}.")
     if int(value) < low:
-        raise InvalidRequestError(f"{name} must be at least {low}, not {value}.")
+        raise _refusal(name, f"must be at least {low}, not {value}.")
     if int(value) >= 2**bits:
-        raise InvalidRequestError(f"{name} must be below 2**{bits}, not {value}.")
+        raise _refusal(name, f"must be below 2**{bits}, not {value}.")
 
 
 def check_real(
@@ -26,7 +26,7 @@ def check_real(
         limits = "at least 0" if allow_zero else "above 0"
         if high < math.inf:
             limits += f" and at most {high}"
-        raise InvalidRequestError(f"{name} must be a finite number, {limits}, not {value!r}.")
+        raise _refusal(name, f"must be a finite number, {limits}, not {value!r}.")
 
 
 def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int = 2**32) -> None:
@@ -35,4 +35,8 @@ def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int = 2**32
         return
     position, token = next((i, t) for i, t in enumerate(token_ids) if not 0 <= t < vocab_size)
     rule = "cannot be negative" if token < 0 else f"must be below {vocab_size}"
-    raise InvalidRequestError(f"{name} has {token} at position {position}, but a token id {rule}.")
+    raise _refusal(name, f"has {token} at position {position}, but a token id {rule}.")
+
+
+def _refusal(name: str, fault: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} {fault}", name if name.isidentifier() else "")

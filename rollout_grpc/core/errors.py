@@ -6,7 +6,11 @@ class RolloutError(Exception):
 
 
 class InvalidRequestError(RolloutError, ValueError):
-    """The request is wrong, and would be wrong again."""
+    """The request is wrong, and would be wrong again. `field` names the culprit, where known."""
+
+    def __init__(self, message: str = "", field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class CorruptUpdateError(RolloutError):

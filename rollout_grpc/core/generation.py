@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass
 
+from rollout_grpc.core import limits
 from rollout_grpc.core.checks import check_count, check_real, check_token_ids
 from rollout_grpc.core.errors import InvalidRequestError
 
@@ -39,6 +40,7 @@ class SamplingParams:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
+        limits.check_lengths(self)
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens, low=1)
         if self.seed is not None:
@@ -50,7 +52,12 @@ class SamplingParams:
         check_real("repetition_penalty", self.repetition_penalty, allow_zero=False)
         check_token_ids("stop_token_ids", self.stop_token_ids)
         if "" in self.stop:
-            raise InvalidRequestError("stop holds an empty string, which every text contains.")
+            raise InvalidRequestError(
+                "stop holds an empty string, which every text contains.", "stop"
+            )
+        longest = max(map(len, self.stop), default=0)
+        unit = "characters in one string"
+        limits.check_limit("stop", longest, limits.MAX_STOP_CHARACTERS, unit, "Shorten it.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,13 +88,20 @@ class GenerateRequest:
         if not given:
             raise InvalidRequestError(
                 "The prompt is empty: it has 0 tokens, and needs at least 1. "
-                "Set prompt_token_ids, prompt or messages."
+                "Set prompt_token_ids, prompt or messages.",
+                "prompt",
             )
         if len(given) > 1:
-            raise InvalidRequestError(f"Set only one of {' and '.join(given)}.")
+            raise InvalidRequestError(f"Set only one of {' and '.join(given)}.", given[-1])
+        limits.check_lengths(self)
+        text = sum(len(message.role) + len(message.content) for message in self.messages)
+        limits.check_limit("messages", text, limits.MAX_TEXT_CHARACTERS, "characters", "Send less.")
+        limits.check_image_bytes(self.images)
         check_token_ids("prompt_token_ids", self.prompt_token_ids)
         check_count("n", self.n, low=1)
+        limits.check_group(self.n, len(self.prompt_token_ids))
         check_count("top_logprobs", self.top_logprobs)
+        limits.check_top_logprobs("top_logprobs", self.top_logprobs)
         check_count("min_policy_version", self.min_policy_version, bits=64)
 
 

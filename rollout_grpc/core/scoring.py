@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rollout_grpc.core import limits
 from rollout_grpc.core.checks import check_count, check_real, check_token_ids
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import TopLogprobs
@@ -21,15 +22,19 @@ class ScoreRequest:
     request_id: str = ""
 
     def __post_init__(self) -> None:
+        limits.check_lengths(self)
+        limits.check_image_bytes(self.images)
         check_token_ids("token_ids", self.token_ids)
         check_count("start", self.start, low=1)
         check_count("k", self.k)
+        limits.check_top_logprobs("k", self.k)
         check_real("temperature", self.temperature, allow_zero=False)
         check_count("min_policy_version", self.min_policy_version, bits=64)
         if self.start >= len(self.token_ids):
             raise InvalidRequestError(
                 f"There is nothing to score: start is {self.start}, and token_ids has "
-                f"{len(self.token_ids)} tokens. It needs more than start."
+                f"{len(self.token_ids)} tokens. It needs more than start.",
+                "start",
             )
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.limits import check_lengths
 from rollout_grpc.v1 import rollout_pb2 as pb
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
@@ -31,13 +32,16 @@ class ControlMethods:
         return pb.ResumeResponse()
 
     async def Abort(self, request: pb.AbortRequest, context: object) -> pb.AbortResponse:
+        check_lengths(request)
         if not (request.request_id or request.all):
             raise InvalidRequestError("Say what to abort: set request_id, or set all to true.")
         return pb.AbortResponse(aborted=await self._backend.abort(request.request_id or None))
 
     async def Sleep(self, request: pb.SleepRequest, context: object) -> pb.SleepResponse:
         if request.level not in pb.SleepLevel.values():
-            raise InvalidRequestError(f"level is {request.level}, but a sleep level is 1 or 2.")
+            raise InvalidRequestError(
+                f"level is {request.level}, but a sleep level is 1 or 2.", "level"
+            )
         await self._backend.sleep(SleepLevel(request.level) or SleepLevel.CACHE)
         return pb.SleepResponse()
 

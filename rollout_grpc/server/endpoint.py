@@ -1,10 +1,12 @@
 """Where the server listens."""
 
+import contextlib
 import errno
 import ipaddress
 import os
 import socket
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,17 +40,23 @@ class Endpoint:
     @property
     def is_local(self) -> bool:
         """Whether only this machine can reach it."""
-        return bool(self.socket_path) or all(
-            ipaddress.ip_address(address[0]).is_loopback for _, address in self._resolve()
-        )
+        with self._explaining_failure():
+            return bool(self.socket_path) or all(
+                ipaddress.ip_address(address[0]).is_loopback for _, address in self._resolve()
+            )
 
     def check_free(self) -> None:
         """gRPC would take over a live Unix socket, and settle for one of a name's addresses."""
-        try:
+        with self._explaining_failure():
             if self.socket_path:
                 _check_socket_path(self.socket_path)
             else:
                 self._check_port()
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             way_out = "--host" if self.socket_path else "--host or --port (0 takes a free port)"

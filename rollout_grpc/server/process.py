@@ -5,51 +5,74 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-import json
 import os
-import shlex
-import signal
-import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
+from rollout_grpc.core.credentials import READ_TOKEN_VARIABLE, WRITE_TOKEN_VARIABLE
+from rollout_grpc.core.errors import StartupError
+from rollout_grpc.server.access import Access
+from rollout_grpc.server.announcement import announcement
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.grpc_server import GrpcServer
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.stopping import stop_requests
+from rollout_grpc.server.tls import Tls
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
 
-STOP_GRACE_SECONDS = 1.0
 PROGRESS_SECONDS = 10.0
+# Long enough for the calls that a broken backend has failed to pass that on.
+_FAILURE_GRACE_SECONDS = 1.0
 
 
-async def run(endpoint: Endpoint, load: Callable[[], Backend], *, exit_with_stdin: bool) -> None:
-    """Serves what the blocking `load` returns, until a signal or the end of standard input."""
-    stopping = _stop_requests(exit_with_stdin)
-    server = GrpcServer()
-    endpoint = await server.start(endpoint)
-    backend = None
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessOptions:
+    endpoint: Endpoint
+    access: Access
+    tls: Tls | None
+    allow_unauthenticated: bool
+    grace_seconds: float
+    exit_with_stdin: bool
+
+    def __post_init__(self) -> None:
+        if not (self.access.guarded or self.allow_unauthenticated or self.endpoint.is_local):
+            raise StartupError(
+                f"Whoever can reach {self.endpoint} could replace the weights. Set "
+                f"{READ_TOKEN_VARIABLE} or {WRITE_TOKEN_VARIABLE}, or pass --allow-unauthenticated."
+            )
+
+
+async def run(options: ProcessOptions, load: Callable[[], Backend]) -> None:
+    """Serves what the blocking `load` returns until told to stop. Raises if it breaks down."""
+    stopping = stop_requests(options.grace_seconds, exit_with_stdin=options.exit_with_stdin)
+    server = GrpcServer(options.access, options.tls)
+    endpoint = await server.start(options.endpoint)
+    backend, grace, reason = None, 0.0, "The server is stopping."
     try:
         backend = await _load(load, stopping)
-        if backend is None:
-            # A load cannot be interrupted, and finalising the interpreter under it can crash.
-            await server.stop()
-            os._exit(0)
-        # A full collection walks everything that torch and transformers imported, which stops
-        # every call for a noticeable time.
-        gc.freeze()
-        await server.serve(backend)
-        _announce(endpoint)
-        await stopping
-        say("Stopping")
+        if backend is not None:
+            # A full collection walks everything that torch and transformers imported, which stops
+            # every call for a noticeable time.
+            gc.freeze()
+            await server.serve(backend)
+            say(announcement(endpoint, options.access, options.tls))
+            failure = asyncio.create_task(backend.failure())
+            await _first_of(stopping, failure)
+            if not failure.cancel():
+                grace, reason = _FAILURE_GRACE_SECONDS, str(failure.result())
+                raise failure.result()
+            grace = stopping.result()
+            say(f"Stopping. Open calls have {grace:g} s to end; a second signal exits at once.")
     finally:
-        await server.stop(STOP_GRACE_SECONDS)
+        await server.stop(grace, reason)
         if backend is not None:
             await backend.close()
+    if backend is None:
+        # A load cannot be interrupted, and finalising the interpreter under it can crash.
+        os._exit(0)
 
 
 def say(line: str) -> None:
@@ -58,38 +81,12 @@ def say(line: str) -> None:
         os.write(1, f"{line}\n".encode(errors="backslashreplace"))
 
 
-def _stop_requests(exit_with_stdin: bool) -> asyncio.Future[None]:
-    loop = asyncio.get_running_loop()
-    stopping: asyncio.Future[None] = loop.create_future()
-
-    def stop() -> None:
-        if not stopping.done():
-            stopping.set_result(None)
-
-    def stop_when_stdin_ends() -> None:
-        with contextlib.suppress(OSError):
-            while os.read(0, 4096):
-                pass
-        with contextlib.suppress(RuntimeError):  # The loop has closed already.
-            loop.call_soon_threadsafe(stop)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        try:
-            loop.add_signal_handler(number, stop)
-        except NotImplementedError:  # Windows
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
-    if exit_with_stdin:
-        threading.Thread(target=stop_when_stdin_ends, name="stdin", daemon=True).start()
-    return stopping
-
-
-async def _load(load: Callable[[], Backend], stopping: asyncio.Future[None]) -> Backend | None:
+async def _load(load: Callable[[], Backend], stopping: asyncio.Future[float]) -> Backend | None:
     """None if we were told to stop first."""
     loading = asyncio.get_running_loop().run_in_executor(None, load)
-    either: list[asyncio.Future[Any]] = [loading, stopping]
     started = time.monotonic()
     while True:
-        await asyncio.wait(either, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        await _first_of(loading, stopping, seconds=PROGRESS_SECONDS)
         if loading.done():
             return loading.result()
         if stopping.done():
@@ -97,18 +94,5 @@ async def _load(load: Callable[[], Backend], stopping: asyncio.Future[None]) -> 
         say(f"Still loading after {time.monotonic() - started:.0f} s")
 
 
-def _announce(endpoint: Endpoint) -> None:
-    if not endpoint.is_local:
-        say("Warning: whoever can reach this address can use the model and replace its weights.")
-    say(f"Listening on {endpoint}\nTry: {grpcurl_line(endpoint)}")
-
-
-def grpcurl_line(endpoint: Endpoint) -> str:
-    if endpoint.socket_path:
-        target = f"unix://{quote(endpoint.socket_path)}"
-    else:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
-        target = str(replace(endpoint, host=host))
-    request = json.dumps({"prompt": "Once upon", "sampling": {"max_tokens": 16}})
-    method = f"{SERVICE.full_name}/Generate"
-    return shlex.join(["grpcurl", "-plaintext", "-d", request, target, method])
+async def _first_of(*futures: asyncio.Future[Any], seconds: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

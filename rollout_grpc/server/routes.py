@@ -2,20 +2,28 @@
 
 import asyncio
 import logging
+from collections import Counter
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
 
-from rollout_grpc.core.errors import RolloutError, ServerError, UnavailableError
+from rollout_grpc.core.errors import (
+    InvalidRequestError,
+    RolloutError,
+    ServerError,
+    UnavailableError,
+)
 from rollout_grpc.server.servicer import Servicer
 from rollout_grpc.server.weights import UNPARSED_RPCS
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.statuses import error_to_status
 
 SERVICE = pb.DESCRIPTOR.services_by_name["RolloutService"]
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _log = logging.getLogger(__name__)
 _HANDLER_KINDS = {
@@ -31,7 +39,13 @@ class Routes:
     and we listen before there is a model to serve."""
 
     def __init__(self) -> None:
-        self.servicer: Servicer | None = None
+        self.errors: Counter[str] = Counter()
+        """The calls that we ended with an error, by the name of its status code."""
+        self._servicer: Servicer | None = None
+        self._refusal = "The model is still loading."
+        self._open_calls = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {method.name: self._handler(method) for method in SERVICE.methods}
@@ -39,15 +53,35 @@ class Routes:
             [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
         )
 
+    def open(self, servicer: Servicer) -> None:
+        self._servicer = servicer
+
+    def close(self, reason: str) -> None:
+        """Refuses new calls. Those that are open go on."""
+        self._servicer, self._refusal = None, reason
+
+    async def drained(self) -> None:
+        await self._idle.wait()
+
+    async def fail(self, context: Context, error: RolloutError) -> NoReturn:
+        status = error_to_status(error)
+        self.errors[status.code.name] += 1
+        await context.abort_with_status(status)
+
     def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
         name, streams_replies = method.name, method.server_streaming
         implementation = getattr(Servicer, name)
+        parse = message_factory.GetMessageClass(method.input_type).FromString
 
-        async def handle(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        async def handle(request: Any, context: Context) -> Any:
+            self._open_calls += 1
+            self._idle.clear()
             try:
-                if self.servicer is None:
-                    raise UnavailableError("The model is still loading.")
-                result = implementation(self.servicer, request, context)
+                if self._servicer is None:
+                    raise UnavailableError(self._refusal)
+                # Left to gRPC, bytes that are not a message would count as our own failure.
+                message = request if name in UNPARSED_RPCS else parse(request)
+                result = implementation(self._servicer, message, context)
                 if not streams_replies:
                     return await result
                 # Left to gRPC, a generator whose call is cancelled during a write is not closed,
@@ -60,19 +94,21 @@ class Routes:
                 task = asyncio.current_task()
                 if context.done() or (task is not None and task.cancelling()):
                     raise asyncio.CancelledError from None
-                await context.abort(*error_to_status(_as_rollout_error(name, error)))
+                await self.fail(context, _as_rollout_error(name, error))
+            finally:
+                self._open_calls -= 1
+                if not self._open_calls:
+                    self._idle.set()
 
-        parse = message_factory.GetMessageClass(method.input_type).FromString
-        return _HANDLER_KINDS[method.client_streaming, streams_replies](
-            handle,
-            None if name in UNPARSED_RPCS else parse,
-            message_factory.GetMessageClass(method.output_type).SerializeToString,
-        )
+        serialize = message_factory.GetMessageClass(method.output_type).SerializeToString
+        return _HANDLER_KINDS[method.client_streaming, streams_replies](handle, None, serialize)
 
 
 def _as_rollout_error(rpc: str, error: BaseException) -> RolloutError:
     if isinstance(error, RolloutError):
         return error
+    if isinstance(error, DecodeError):
+        return InvalidRequestError(f"The bytes are not a request of {rpc}: {error}")
     if isinstance(error, asyncio.CancelledError):
         # Let through, it would end the handler without a status, and leave the caller waiting.
         return UnavailableError("The server gave up the call.")

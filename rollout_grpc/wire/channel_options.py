@@ -1,8 +1,8 @@
 """gRPC's settings for both ends of a connection, side by side because they must agree."""
 
-Options = tuple[tuple[str, int], ...]
+from rollout_grpc.core.limits import MAX_MESSAGE_BYTES
 
-MAX_MESSAGE_BYTES = 16 << 20
+Options = tuple[tuple[str, int], ...]
 
 _BOTH: Options = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

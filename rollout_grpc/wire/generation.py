@@ -11,6 +11,7 @@ from rollout_grpc.core.generation import (
     SamplingParams,
     TopLogprobs,
 )
+from rollout_grpc.core.limits import check_lengths
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.pieces import even_spans, spans
 
@@ -53,6 +54,8 @@ def generate_request_to_message(request: GenerateRequest) -> pb.GenerateRequest:
 
 
 def generate_request_from_message(message: pb.GenerateRequest) -> GenerateRequest:
+    check_lengths(message)
+    check_lengths(message.sampling)
     # ListFields leaves out what is unset, so the neutral defaults are stated in one place.
     sampling = {field.name: value for field, value in message.sampling.ListFields()}
     sampling["stop_token_ids"] = tuple(message.sampling.stop_token_ids)

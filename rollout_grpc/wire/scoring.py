@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rollout_grpc.core.limits import check_lengths
 from rollout_grpc.core.scoring import ScoredPosition, ScoreRequest, Scores
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import top_logprobs_from_message
@@ -22,6 +23,7 @@ def score_request_to_message(request: ScoreRequest) -> pb.ScoreTopKRequest:
 
 
 def score_request_from_message(message: pb.ScoreTopKRequest) -> ScoreRequest:
+    check_lengths(message)
     return ScoreRequest(
         token_ids=tuple(message.token_ids[:]),
         start=message.start if message.HasField("start") else 1,

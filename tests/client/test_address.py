@@ -60,7 +60,7 @@ def test_a_host_alone_means_the_default_port():
 
 @pytest.mark.parametrize(
     "text",
-    ["", "50051", ":50051", "a:b", "a:70000", "a:0", "::1:5", "https://a:1", "a:1/v1", "unix:", 5],
+    ["", "50051", ":50051", "a:b", "a:70000", "a:0", "::1:5", "ftp://a:1", "a:1/v1", "unix:", 5],
 )
 def test_a_wrong_address_is_refused_with_the_right_form(text):
     with pytest.raises(InvalidRequestError, match="HOST:PORT") as error:

@@ -5,6 +5,7 @@ import math
 import pickle
 import random
 import threading
+import time
 
 import pytest
 
@@ -21,7 +22,7 @@ from rollout_client import (
     UnavailableError,
     retries,
 )
-from rollout_grpc.wire.channel_options import MAX_MESSAGE_BYTES
+from rollout_grpc.wire import channel_options
 from tests.support.scripted import HANG, INFO
 from tests.support.servers import wait_until
 
@@ -56,6 +57,22 @@ def test_retries_run_out_with_the_servers_reason(scripted, connect):
 
 
 @pytest.mark.usefixtures("short_pauses")
+def test_a_full_servers_hint_is_waited_out_and_uses_up_no_try(scripted, connect):
+    scripted.backend.script = [*([OverloadedError("full", 0.05)] for _ in range(3)), [WHOLE]]
+    began = time.monotonic()
+    assert connect(scripted.address, retries=1).generate([1]) == (WHOLE,)
+    assert time.monotonic() - began >= 3 * 0.05
+
+
+@pytest.mark.parametrize(("hint", "retries"), [(0.5, 0), (30, 4)])
+def test_a_hint_that_cannot_be_followed_is_passed_on(scripted, connect, hint, retries):
+    scripted.backend.script = [[OverloadedError("full", hint)], [WHOLE]]
+    with pytest.raises(OverloadedError) as caught:
+        connect(scripted.address, timeout=20, retries=retries).generate([1])
+    assert pickle.loads(pickle.dumps(caught.value)).retry_after == hint
+
+
+@pytest.mark.usefixtures("short_pauses")
 def test_a_stream_is_retried_only_before_its_first_piece(scripted, connect):
     scripted.backend.script = [[UnavailableError()], [FIRST, UnavailableError("gone")], [LAST]]
     pieces = connect(scripted.address).stream([1])
@@ -64,7 +81,9 @@ def test_a_stream_is_retried_only_before_its_first_piece(scripted, connect):
         next(pieces)
 
 
-@pytest.mark.parametrize("kind", [InvalidRequestError, ServerError, PreconditionError])
+@pytest.mark.parametrize(
+    "kind", [InvalidRequestError, ServerError, PreconditionError, DeadlineExceededError]
+)
 def test_other_errors_come_at_once_and_can_be_pickled(scripted, connect, kind):
     scripted.backend.script = [[kind("the reason")], [LAST]]
     with pytest.raises(kind) as caught:
@@ -117,9 +136,11 @@ def test_a_client_outlives_its_server(idle_scripted, connect, tmp_path_factory):
     assert client.wait_until_ready() == INFO
 
 
-def test_a_request_past_the_message_limit_is_not_retried(scripted, connect):
+def test_a_request_past_the_message_limit_is_not_retried(idle_scripted, connect, monkeypatch):
+    small = dict(channel_options.SERVER_OPTIONS) | {"grpc.max_receive_message_length": 1000}
+    monkeypatch.setattr("rollout_grpc.server.grpc_server.SERVER_OPTIONS", tuple(small.items()))
     with pytest.raises(InvalidRequestError, match="larger than max"):
-        connect(scripted.address).generate("a" * (MAX_MESSAGE_BYTES + 1))
+        connect(idle_scripted.start().address).generate("a" * 1001)
 
 
 def test_a_closed_client_says_so(scripted, connect):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from rollout_grpc.core.generation import Sample
-from rollout_grpc.server.process import grpcurl_line
+from rollout_grpc.server.access import Access
+from rollout_grpc.server.announcement import grpcurl_line
 from rollout_grpc.server.routes import SERVICE
 from tests.support.models import oracle_logprobs
 from tests.support.programs import require_grpcurl, run
@@ -38,4 +39,6 @@ def test_the_printed_line_works_as_pasted(server):
 def test_the_line_for_a_unix_socket_works_as_pasted(idle_scripted, tmp_path_factory):
     idle_scripted.start(f"unix:{tmp_path_factory.mktemp('s')}/it's a $ocket")
     idle_scripted.backend.script = [[Sample(text="a time")]]
-    assert json.loads(run(grpcurl_line(idle_scripted.endpoint))) == {"text": "a time"}
+    assert json.loads(run(grpcurl_line(idle_scripted.endpoint, Access(), None))) == {
+        "text": "a time"
+    }

@@ -52,6 +52,9 @@ class ScriptedBackend:
 
     score = generate
 
+    async def abort(self, request_id):
+        return 0
+
 
 class ScriptedServer:
     def __init__(self, loop):
@@ -60,9 +63,9 @@ class ScriptedServer:
         self._loop = loop
         self._server = None
 
-    def start(self, host="127.0.0.1", port=0, *, loaded=True):
+    def start(self, host="127.0.0.1", port=0, *, loaded=True, access=None, tls=None):
         async def start():
-            self._server = GrpcServer()
+            self._server = GrpcServer(access, tls)
             return await self._server.start(Endpoint.parse(host, port))
 
         self.endpoint = self._run(start())
@@ -70,6 +73,10 @@ class ScriptedServer:
         if loaded:
             self.finish_loading()
         return self
+
+    @property
+    def errors(self):
+        return self._server.errors
 
     def finish_loading(self):
         self._run(self._server.serve(self.backend))
