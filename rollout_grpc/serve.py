@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
+from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.core.errors import RolloutError
+from rollout_grpc.core.flags import Parser, number, whole_number
 from rollout_grpc.core.weights import DType
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.server import process
@@ -24,17 +25,13 @@ from rollout_grpc.server.tls import Tls
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
 
+_AddFlag = Callable[..., object]
 _DTYPES = {
     "auto": None,
     **dict.fromkeys(("float32", "fp32", "f32", "float"), DType.FLOAT32),
     **dict.fromkeys(("bfloat16", "bf16"), DType.BFLOAT16),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), DType.FLOAT16),
 }
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see --help)\n")
 
 
 def _dtype(text: str) -> DType | None:
@@ -49,91 +46,69 @@ def _device(text: str) -> str | None:
     return None if name == "auto" else name
 
 
-def _whole_number(text: str, low: int = 1, high: int = 2**31 - 1) -> int:
-    try:
-        if low <= int(text) <= high:
-            return int(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high:,}")
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= 1e6:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 1,000,000")
-
-
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    # Abbreviations would stop working whenever a flag is added.
-    parser = _Parser(prog="python -m rollout_grpc.serve", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    count = partial(add, type=_whole_number, metavar="N")
+    parser = Parser(prog="python -m rollout_grpc.serve", description=__doc__)
+    _add_model_flags(parser.add_argument_group("the model").add_argument)
+    _add_load_flags(parser.add_argument_group("memory and load").add_argument)
+    _add_process_flags(parser.add_argument_group("listening and stopping").add_argument)
+    _add_scale_flags(parser.add_argument_group("replicas and sharding").add_argument)
+    parser.set_defaults(**{f.name: f.default for f in fields(EngineOptions) + fields(ScaleOptions)})
+    return parser.parse(arguments)
+
+
+def _add_model_flags(add: _AddFlag) -> None:
+    switch = partial(add, action="store_true")
     add("--model", metavar="ID_OR_FOLDER", help="a Hub id or a folder (default: %(default)s)")
-    add(
-        "--host",
-        default="127.0.0.1",
-        help="a name, an IP address or unix:/path (default: %(default)s)",
-    )
-    add(
-        "--port",
-        type=partial(_whole_number, low=0, high=65535),
-        default=50051,
-        help="0 takes a free port (default: %(default)s)",
-    )
     add("--dtype", type=_dtype, help="float32, bfloat16, float16, or auto: what is fast here")
     add("--device", type=_device, help="cpu, cuda, cuda:N, mps, or auto: the best there is")
-    count("--threads", help="CPU threads for the model (default: from the machine)")
+    add("--threads", type=whole_number, metavar="N", help="CPU threads (default: from the machine)")
+    add("--runner", choices=("flat", "native"), help="(default: flat where that is exact)")
+    switch("--trust-remote-code", help="run the Python files of a checkpoint")
+    switch("--portable", help="use torch's public operators alone")
+    switch("--deterministic", help="refuse any route whose result depends on the rest of the batch")
+
+
+def _add_load_flags(add: _AddFlag) -> None:
+    count, switch = partial(add, type=whole_number, metavar="N"), partial(add, action="store_true")
     count("--max-model-len", help="the limit on prompt plus completion (default: the model's)")
     count("--kv-cache-tokens", help="the size of the cache (default: from free memory)")
     count("--max-sequences", help="the most sequences that run at once (default: %(default)s)")
     count("--max-step-tokens", help="the most tokens in a forward pass (default: %(default)s)")
-    count(
-        "--max-queued-sequences",
-        help="refuse requests while so many run or wait (default: %(default)s)",
-    )
-    add("--runner", choices=("flat", "native"), help="(default: flat where that is exact)")
-    add("--trust-remote-code", action="store_true", help="run the Python files of a checkpoint")
-    add(
-        "--in-place-updates",
-        action="store_true",
-        help="write updates straight into the model, for one that is too large to stage",
-    )
-    add("--portable", action="store_true", help="use torch's public operators alone")
-    add(
-        "--deterministic",
-        action="store_true",
-        help="refuse any route whose result depends on the rest of the batch",
-    )
-    add("--tls-cert", metavar="FILE", help="speak TLS, with this PEM certificate chain")
-    add("--tls-key", metavar="FILE", help="the certificate's PEM key")
-    add("--tls-client-ca", metavar="FILE", help="admit only callers that this authority signed")
-    add(
+    count("--max-queued-sequences", help="the most that run or wait (default: %(default)s)")
+    switch("--in-place-updates", help="write updates straight into a model too large to stage")
+
+
+def _add_process_flags(add: _AddFlag) -> None:
+    file, switch = partial(add, metavar="FILE"), partial(add, action="store_true")
+    port, seconds = partial(whole_number, low=0, high=65535), partial(add, type=number, metavar="S")
+    add("--host", default="127.0.0.1", help="a name, an IP or unix:/path (default: %(default)s)")
+    add("--port", type=port, default=50051, help="0 takes a free port (default: %(default)s)")
+    file("--tls-cert", help="speak TLS, with this PEM certificate chain")
+    file("--tls-key", help="the certificate's PEM key")
+    file("--tls-client-ca", help="admit only callers whose certificate this authority signed")
+    switch(
         "--allow-unauthenticated",
-        action="store_true",
-        help="listen beyond loopback although no token is set",
+        help="listen beyond loopback with neither ROLLOUT_TOKEN nor ROLLOUT_WRITE_TOKEN set",
     )
-    add(
-        "--grace-seconds",
-        type=_seconds,
-        default=25.0,
-        metavar="S",
-        help="how long open calls may go on after SIGTERM (default: %(default)g)",
-    )
-    add("--exit-with-stdin", action="store_true", help="exit when standard input closes")
-    parser.set_defaults(**{field.name: field.default for field in fields(EngineOptions)})
-    return parser.parse_args([_with_dashes(argument) for argument in arguments])
+    seconds("--grace-seconds", default=25, help="for open calls, on SIGTERM (default: %(default)s)")
+    switch("--exit-with-stdin", help="exit when standard input closes")
 
 
-def _with_dashes(argument: str) -> str:
-    """Training scripts spell their flags `--max_model_len`, and so do their users."""
-    flag, equals, value = argument.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
+def _add_scale_flags(add: _AddFlag) -> None:
+    count = partial(add, type=whole_number, metavar="N")
+    count("--replicas", help="run so many engines as Ray actors, behind this one address")
+    add("--ray-address", metavar="HOST:PORT", help="their cluster, or auto (default: a local Ray)")
+    count("--cpus-per-replica", help="(default: --threads for each rank, or an equal share)")
+    add("--gpus-per-replica", type=number, metavar="X", help="(default: one a rank, if any)")
+    count("--tensor-parallel", help="shard the model over so many processes")
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     return EngineOptions(**{f.name: getattr(arguments, f.name) for f in fields(EngineOptions)})
+
+
+def scale_options(arguments: argparse.Namespace) -> ScaleOptions:
+    return ScaleOptions(**{f.name: getattr(arguments, f.name) for f in fields(ScaleOptions)})
 
 
 def process_options(arguments: argparse.Namespace) -> process.ProcessOptions:
@@ -147,7 +122,11 @@ def process_options(arguments: argparse.Namespace) -> process.ProcessOptions:
     )
 
 
-def _load(options: EngineOptions) -> Backend:
+def _load(options: EngineOptions, scale: ScaleOptions, loop: asyncio.AbstractEventLoop) -> Backend:
+    if scale.spreads:
+        from rollout_grpc.cluster.launch import launch
+
+        return launch(options, scale, process.say, loop)
     process.say("Importing torch and transformers")
     # That takes seconds, so --help, a wrong flag and a taken port all come first.
     gc.disable()  # Collecting while they are imported adds a third to that time.
@@ -181,9 +160,11 @@ def main() -> None:
     arguments = parse_arguments(sys.argv[1:])
     _show_our_log()
     try:
-        options, load = process_options(arguments), partial(_load, engine_options(arguments))
+        engine, scale = engine_options(arguments), scale_options(arguments)
+        scale.check(engine)
+        options = process_options(arguments)
         with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-            runner.run(process.run(options, load))
+            runner.run(process.run(options, partial(_load, engine, scale, runner.get_loop())))
     except RolloutError as error:
         sys.exit(f"error: {error}")
 
