@@ -40,6 +40,8 @@ def apply_delta(code: bytes, words: Words) -> None:
     if gaps_start > len(code):
         raise CorruptUpdateError(f"its {len(code):,} bytes cannot hold {count:,} changes")
     gaps = np.frombuffer(code, np.uint8, offset=gaps_start)
+    if len(gaps) > len(words):
+        raise CorruptUpdateError(f"it has {len(gaps):,} gaps for {len(words):,} words")
     takes = gaps != _SKIP
     ends = np.cumsum(gaps + takes, dtype=np.int64)
     if np.count_nonzero(takes) != count:

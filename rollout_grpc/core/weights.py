@@ -2,10 +2,22 @@
 
 import enum
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from rollout_grpc.core.checks import check_count
+from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.limits import MAX_NAME_CHARACTERS
+
+# The largest checkpoints have some 140,000 tensors, one for each expert's matrices and scales.
+MAX_TENSORS = 1 << 19
+MAX_DIMENSIONS = 16
+MAX_TENSOR_NAME_CHARACTERS = 1024
+MAX_DELTA_SPAN = 16 << 20
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class DType(enum.StrEnum):
@@ -37,6 +49,13 @@ class TensorSpec:
     shape: tuple[int, ...]
     base_digest: str = ""
 
+    def __post_init__(self) -> None:
+        _check_length("A tensor's name", self.name)
+        if len(self.shape) > MAX_DIMENSIONS:
+            raise InvalidRequestError(
+                f"{self.name!r} has {len(self.shape):,} dimensions, but may have {MAX_DIMENSIONS}."
+            )
+
 
 @dataclass(frozen=True, slots=True)
 class AdapterSpec:
@@ -46,10 +65,31 @@ class AdapterSpec:
     scale: float
     module_scales: Mapping[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        _check_length("An adapter's name", self.name, MAX_NAME_CHARACTERS)
+        if not (self.name and self.name.isprintable()):
+            raise InvalidRequestError(
+                f"An adapter's name must be printable and not empty, but is {self.name!r}."
+            )
+        for scale in (self.scale, *self.module_scales.values()):
+            if not abs(scale) <= _LARGEST_FLOAT32:
+                raise InvalidRequestError(
+                    f"An adapter's scale must be finite in float32, but is {scale}."
+                )
+
+    @classmethod
+    def of(cls, name: str, scales: Mapping[str, float]) -> Self:
+        """From the scale of every module."""
+        usual = statistics.mode(scales.values()) if scales else 1.0
+        return cls(name, usual, {m: scale for m, scale in scales.items() if scale != usual})
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
-    """How an update begins. Batches may declare more tensors."""
+    """How an update begins. Batches may declare more tensors.
+
+    With `checkpoint`, a name that both the state dict and checkpoints use is the checkpoint's.
+    """
 
     tensors: tuple[TensorSpec, ...] = ()
     policy_version: int | None = None
@@ -57,10 +97,14 @@ class Manifest:
     in_flight: InFlight = InFlight.KEEP
     adapter: AdapterSpec | None = None
     update_id: str = ""
+    checkpoint: bool = False
 
     def __post_init__(self) -> None:
         if self.policy_version is not None:
             check_count("policy_version", self.policy_version, bits=64)
+        _check_length("update_id", self.update_id, MAX_NAME_CHARACTERS)
+        if self.adapter and self.partial:
+            raise InvalidRequestError("An update replaces an adapter whole. Leave partial unset.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,12 +147,17 @@ class WeightUpdate:
 
 @dataclass(frozen=True, slots=True)
 class ServedTensor:
-    """`names` holds its name in the state dict, and then its tied and checkpoint names."""
+    """`names` holds its name in the state dict, and then its other names.
+
+    A tensor as checkpoints hold it is `part_of` the served tensors that are made from it.
+    """
 
     names: tuple[str, ...]
     dtype: DType
     shape: tuple[int, ...]
     digest: str = ""
+    part_of: tuple[str, ...] = ()
+    outside_language_model: bool = False
 
     @property
     def name(self) -> str:
@@ -126,3 +175,19 @@ class ServedWeights:
     tensors: tuple[ServedTensor, ...]
     obsolete_patterns: tuple[str, ...] = ()
     policy_version: int = 0
+    checkpoint_tensors: tuple[ServedTensor, ...] = ()
+    adapter: AdapterSpec | None = None
+
+
+def check_tensor_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise InvalidRequestError(
+            f"The update declares {count:,} tensors, but may declare {MAX_TENSORS:,}."
+        )
+
+
+def _check_length(what: str, text: object, limit: int = MAX_TENSOR_NAME_CHARACTERS) -> None:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"{what} must be text, not {type(text).__name__}.")
+    if len(text) > limit:
+        raise InvalidRequestError(f"{what} has {len(text):,} characters, but may have {limit:,}.")

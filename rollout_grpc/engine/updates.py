@@ -1,42 +1,44 @@
-"""Weight updates: staged on a thread of their own, then swapped in by the engine."""
+"""Weight updates: one at a time, staged on a thread of their own, then committed by the engine."""
 
-import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from rollout_grpc.core.errors import ConflictError, UnavailableError
+from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.errors import PreconditionError, RolloutError
 from rollout_grpc.core.info import UpdateTotals
-from rollout_grpc.core.weights import Batch, InFlight, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.engine.changes import SPOILED, AdapterChange, Change, ModelChange
 from rollout_grpc.engine.engine import Engine
-from rollout_grpc.weights.staging import Staging
+from rollout_grpc.engine.export import Export, spec_of
+from rollout_grpc.engine.ledger import Ledger, RepeatedUpdate, Turn
+from rollout_grpc.engine.worker import Worker
+from rollout_grpc.weights.adapters import Factors, adapter_spec, describe_factors, factor_tensors
 from rollout_grpc.weights.store import WeightStore
 
 T = TypeVar("T")
-
-# Takes the swap, the version's label and the in-flight mode, from any thread. The future gives
-# the served version and the stall in seconds. If it can be cancelled, the swap never runs.
-Commit = Callable[[Callable[[], None], int | None, InFlight], Future[tuple[int, float]]]
-
-# A sender that has just died or given up holds the turn until the server has heard of it.
-_TURN_GRACE_SECONDS = 1.0
 
 
 class OpenUpdate(Protocol):
     async def write(self, batch: Batch) -> None:
         """Stages a batch. Once this returns, the memory of its chunks may be used again."""
 
+    async def prepare(self) -> None:
+        """Makes all of the commit's checks and allocations, and no more may be written."""
+
     async def commit(self) -> WeightUpdate:
-        """Checks that the update is whole, and returns once it is being served."""
+        """Prepares the update, if that is still to do, and returns once it is being served."""
 
 
 class Weights(Protocol):
     def begin(self, manifest: Manifest) -> contextlib.AbstractAsyncContextManager[OpenUpdate]:
         """Opens the one update that may be under way. Leaving without a commit changes nothing."""
 
-    async def describe(self, *, digests: bool) -> ServedWeights:
+    async def describe(
+        self, *, digests: bool, adapter: str = "", checkpoint: bool = False
+    ) -> ServedWeights:
         """The digests are all of one version, the one that is named."""
 
     async def close(self) -> None:
@@ -51,115 +53,145 @@ class WeightUpdates:
     """
 
     def __init__(self, store: WeightStore, engine: Engine, *, in_place: bool = False) -> None:
-        self.totals = UpdateTotals()
-        self._store = store
-        self._commit = engine.commit
-        self._served_version = lambda: engine.policy_version
-        self._worker = _Worker()
-        self._turn = asyncio.Lock()
-        self._open: _StagedUpdate | None = None
+        if in_place:
+            store.write_in_place()
+        self._store, self._engine = store, engine
+        self._worker = Worker()
+        self._turn = Turn()
+        self._ledger = Ledger()
+        self._open: _Update | None = None
+
+    @property
+    def totals(self) -> UpdateTotals:
+        return self._ledger.totals
 
     @contextlib.asynccontextmanager
     async def begin(self, manifest: Manifest) -> AsyncIterator[OpenUpdate]:
-        await self._take_turn()
-        update = self._open = _StagedUpdate(self._store, manifest, self._commit, self._worker)
-        try:
-            await update.write(Batch(manifest.tensors))
-            yield update
-        finally:
-            update.end()
-            self._open = None
-            self._turn.release()
+        def record(reply: WeightUpdate) -> None:
+            self._ledger.record(manifest.update_id, reply, time.perf_counter() - began)
 
-    async def describe(self, *, digests: bool) -> ServedWeights:
+        async with self._turn:
+            began = time.perf_counter()
+            with self._ledger.logging_failure():
+                change = await self._worker.run(lambda: self._change(manifest))
+                if isinstance(change, RepeatedUpdate):
+                    yield change
+                    return
+                update = self._open = _Update(change, self._worker, record)
+                try:
+                    await update.write(Batch(manifest.tensors))
+                    yield update
+                finally:
+                    update.end()
+                    self._open = None
+
+    async def describe(
+        self, *, digests: bool, adapter: str = "", checkpoint: bool = False
+    ) -> ServedWeights:
         def read() -> ServedWeights:
-            weights = self._store.describe(digests=digests)
-            return replace(weights, policy_version=self._served_version())
+            if not adapter:
+                weights = self._store.describe(digests=digests, checkpoint=checkpoint)
+                return replace(weights, policy_version=self._engine.policy_version)
+            version, factors = self._adapter(adapter)
+            tensors = describe_factors(self._store, factors, digests=digests, checkpoint=checkpoint)
+            spec = adapter_spec(adapter, factors)
+            return ServedWeights(tensors=tensors, policy_version=version, adapter=spec)
 
-        return await self._worker.run(read) if digests else read()
+        return await self._worker.run(read) if digests or checkpoint or adapter else read()
+
+    async def export(self, adapter: str = "") -> Export:
+        """The model's weights or an adapter, with the version that they are served as."""
+
+        def read() -> Export:
+            if adapter:
+                version, factors = self._adapter(adapter)
+                manifest = Manifest(policy_version=version, adapter=adapter_spec(adapter, factors))
+                tensors = dict(factor_tensors(factors))
+                specs = [spec_of(name, tensor) for name, tensor in tensors.items()]
+                return Export(manifest, specs, tensors.__getitem__, self._worker, lambda: True)
+            store, swaps = self._store, self._store.swaps
+            if not store.whole:
+                raise PreconditionError("The server holds no usable weights to read.")
+            return Export(
+                Manifest(policy_version=self._engine.policy_version),
+                [spec_of(t.name, store.like(t.name)) for t in store.tensors],
+                store.served,
+                self._worker,
+                lambda: store.whole and store.swaps == swaps,
+            )
+
+        return await self._worker.run(read)
+
+    async def drop(self) -> None:
+        """Puts the engine into the deeper sleep, and frees the weights. Adapters stay."""
+
+        def free() -> None:
+            self._engine.sleep(SleepLevel.WEIGHTS).result()
+            self._store.release_all()
+
+        async with self._turn:
+            await self._worker.run(free)
 
     async def close(self) -> None:
         if self._open:
             self._open.end()
         await self._worker.close()
 
-    async def _take_turn(self) -> None:
-        try:
-            async with asyncio.timeout(_TURN_GRACE_SECONDS):
-                await self._turn.acquire()
-        except TimeoutError:
-            raise ConflictError(
-                "Another weight update is under way, and the server takes one at a time. "
-                "Send this one when it has ended, from one process only."
-            ) from None
+    def _change(self, manifest: Manifest) -> Change | RepeatedUpdate:
+        if not self._store.whole:
+            self._ledger.forget_replies()
+        if repeated := self._ledger.repeat(manifest.update_id):
+            return repeated
+        if manifest.adapter:
+            return AdapterChange(self._store, self._engine, manifest, manifest.adapter)
+        return ModelChange(self._store, self._engine, manifest)
+
+    def _adapter(self, name: str) -> tuple[int, Factors]:
+        policy = self._engine.policies.get(name)
+        if policy is None or policy.lora is None:
+            raise self._engine.policies.unknown(name)
+        return policy.version, {name: f[:3] for name, f in policy.lora.factors.items()}
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="weights")
-        self._closed = False
+class _Update:
+    """A change, as the event loop sees it."""
 
-    async def run(self, work: Callable[[], T]) -> T:
-        if self._closed:
-            raise UnavailableError("The server is stopping, and takes no more weights.")
-        return await asyncio.wrap_future(self._executor.submit(work))
-
-    def run_later(self, work: Callable[[], None]) -> None:
-        if not self._closed:
-            self._executor.submit(work)
-
-    async def close(self) -> None:
-        self._closed = True
-        await asyncio.to_thread(self._executor.shutdown)
-
-
-class _StagedUpdate:
     def __init__(
-        self, store: WeightStore, manifest: Manifest, commit: Commit, worker: _Worker
+        self, change: Change, worker: Worker, record: Callable[[WeightUpdate], None]
     ) -> None:
-        self._store = store
-        self._manifest = manifest
-        self._commit = commit
-        self._worker = worker
-        self._staging = Staging(store, partial=manifest.partial)
-        self._swap: Future[tuple[int, float]] | None = None
-        self._ended = False
-        self._served = False
+        self._change, self._worker, self._record = change, worker, record
+        self._committed = False
 
     async def write(self, batch: Batch) -> None:
-        await self._worker.run(lambda: self._staging.write(batch))
+        await self._run(lambda: self._change.write(batch))
+
+    async def prepare(self) -> None:
+        await self._run(self._change.prepare)
 
     async def commit(self) -> WeightUpdate:
-        return await self._worker.run(self._finish)
+        return await self._run(self._commit)
 
     def end(self) -> None:
-        """Withdraws a swap that has not begun. Never waits, so a cancelled caller can call it."""
-        self._ended = True
-        if self._swap:
-            self._swap.cancel()
+        """Never waits, so a cancelled caller can call it."""
+        self._change.withdraw()
         self._worker.run_later(self._clean_up)
 
-    def _finish(self) -> WeightUpdate:
-        swap = self._staging.finish()
-        withdrawn = UnavailableError("The update was withdrawn before its commit.")
-        if self._ended:
-            raise withdrawn
-        self._swap = self._commit(swap, self._manifest.policy_version, self._manifest.in_flight)
-        if self._ended:  # `end` ran just now, too early to see the future.
-            self._swap.cancel()
+    async def _run(self, work: Callable[[], T]) -> T:
         try:
-            version, stall_seconds = self._swap.result()
-        except CancelledError:
-            raise withdrawn from None
-        self._served = True
-        return WeightUpdate(
-            policy_version=version,
-            bytes_received=self._staging.bytes_received,
-            stall_seconds=stall_seconds,
-            delta_tensors=self._staging.delta_tensors,
-        )
+            return await self._worker.run(work)
+        except RolloutError as error:
+            if self._change.overwriting_since is None:
+                raise
+            raise type(error)(f"{error} {SPOILED}") from None
+
+    def _commit(self) -> WeightUpdate:
+        # Recorded on the worker, since the caller may be gone by now and come back to ask.
+        reply = self._change.commit()
+        self._committed = True
+        self._record(reply)
+        return reply
 
     def _clean_up(self) -> None:
         # After a success the spares stay: the next update is near, and fresh pages are slow.
-        if not self._served:
-            self._store.release_spares()
+        if not self._committed:
+            self._change.abandon()

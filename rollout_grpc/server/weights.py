@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
 
-from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError
+from rollout_grpc.core.errors import ConflictError, CorruptUpdateError, InvalidRequestError
 from rollout_grpc.core.weights import Batch, WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.chunks import batch_from_message, chunk_from_message, parse_request
@@ -26,6 +26,9 @@ if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
 
 # These take their requests as bytes, so that tensor data is not copied on the way in.
 UNPARSED_RPCS = {"StreamWeights"}
+
+# As long as it takes to give up on a peer that answers no pings.
+STALL_SECONDS = 60.0
 
 _ORDER = "An update is one manifest, its chunks or batches, and one commit."
 
@@ -43,7 +46,7 @@ class WeightMethods:
         self, requests: AsyncIterator[bytes], context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.StreamWeightsResponse:
         requests = aiter(requests)
-        first, _ = parse_request(await anext(requests, b""))
+        first, _ = parse_request(await _next_message(requests) or b"")
         if not first.HasField("manifest"):
             raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
         manifest = await asyncio.to_thread(manifest_from_message, first.manifest)
@@ -57,9 +60,22 @@ class WeightMethods:
     async def DescribeWeights(
         self, request: pb.DescribeWeightsRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[pb.DescribeWeightsResponse]:
-        weights = await self._backend.weights.describe(digests=request.digests)
+        weights = await self._backend.weights.describe(
+            digests=request.digests, adapter=request.adapter, checkpoint=request.checkpoint
+        )
         for message in served_weights_to_messages(weights):
             yield message
+
+
+async def _next_message(requests: AsyncIterator[bytes]) -> bytes | None:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await anext(requests, None)
+    except TimeoutError:
+        raise ConflictError(
+            f"The sender was silent for {STALL_SECONDS:g} s, so its update lost its turn. "
+            "Send it again, from a source that is ready."
+        ) from None
 
 
 async def _receive(
@@ -69,9 +85,11 @@ async def _receive(
     used_ring = False
     staging: asyncio.Task[None] | None = None
     try:
-        async for raw in requests:
+        while (raw := await _next_message(requests)) is not None:
             if staging:
                 await staging
+            elif ring:
+                ring.unlink()  # A sender that could attach has done so by now.
             request, data = parse_request(raw)
             if request.HasField("commit"):
                 return replace(await update.commit(), shared_memory=used_ring)
@@ -83,7 +101,7 @@ async def _receive(
         if staging and not staging.cancel() and not staging.cancelled():
             staging.exception()  # Marks as seen the failure of a call that was cancelled anyway.
     # A dead or cancelled sender's stream also ends as if it were finished.
-    raise CorruptUpdateError(f"The stream ended without a commit, so nothing changed. {_ORDER}")
+    raise CorruptUpdateError(f"The stream ended without a commit. {_ORDER}")
 
 
 async def _stage(

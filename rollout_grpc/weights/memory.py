@@ -5,11 +5,12 @@ import ctypes
 import itertools
 import mmap
 import sys
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.weights.tensors import bytes_of
 
 _ALIGNMENT = 64
@@ -18,22 +19,47 @@ _ALIGNMENT = 64
 Holders = Sequence[torch.Tensor]
 
 
-class Memory(Protocol):
-    def spare(self, index: int) -> torch.Tensor:
-        """Host memory like the tensor at `index`, which no forward pass reads."""
-
-    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
-        """Returns the function that makes these spares the served tensors."""
-
-    def release_spares(self) -> None:
-        """Gives the spares' memory back until it is next written."""
-
-
-class HostMemory:
-    """Two arenas with one layout. Each tensor is served from one and staged in the other."""
+class Memory(ABC):
+    """All reading and writing of the tensors' values goes through it. They go by their index."""
 
     def __init__(self, holders: Sequence[Holders]) -> None:
         self._holders = holders
+
+    def served(self, index: int) -> torch.Tensor:
+        return self._holders[index][0].detach()
+
+    @abstractmethod
+    def spare(self, index: int) -> torch.Tensor:
+        """Contiguous memory like the served tensor, which no forward pass reads."""
+
+    def filled(self, index: int) -> None:  # noqa: B027
+        """The spare has been written whole, and its writer holds it no longer."""
+
+    def staged(self, index: int) -> torch.Tensor:
+        """What was written to a filled spare."""
+        return self.spare(index)
+
+    @abstractmethod
+    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+        """Returns the function that makes these spares the served tensors."""
+
+    @abstractmethod
+    def release_spares(self) -> None:
+        """Gives the spares' memory back until it is next written."""
+
+    @abstractmethod
+    def release_all(self) -> None:
+        """Gives the served tensors' memory back too. They keep their shapes, but no values."""
+
+    def restore(self) -> None:  # noqa: B027
+        """Makes the served tensors writable after `release_all`."""
+
+
+class HostMemory(Memory):
+    """Two arenas with one layout. Each tensor is served from one and staged in the other."""
+
+    def __init__(self, holders: Sequence[Holders]) -> None:
+        super().__init__(holders)
         sizes = (-(-group[0].nbytes // _ALIGNMENT) * _ALIGNMENT for group in holders)
         self._starts = [0, *itertools.accumulate(sizes)]
         self._arenas = [_anonymous_memory(self._starts[-1]) for _ in range(2)]
@@ -72,6 +98,12 @@ class HostMemory:
                 self._arenas[side].madvise(mmap.MADV_DONTNEED, start, end - start)
             first = last
 
+    def release_all(self) -> None:
+        if sys.platform != "win32":
+            for arena in self._arenas:
+                arena.madvise(mmap.MADV_DONTNEED)
+        _trim_heap()
+
     def _carve(self, arena: mmap.mmap) -> list[torch.Tensor]:
         whole = torch.frombuffer(arena, dtype=torch.uint8)
         return [
@@ -80,21 +112,24 @@ class HostMemory:
         ]
 
 
-class DeviceMemory:
+class DeviceMemory(Memory):
     """The served tensors stay on their device, and a swap copies the staged ones over them."""
 
     def __init__(self, holders: Sequence[Holders]) -> None:
-        self._served = [group[0].detach() for group in holders]
+        super().__init__(holders)
         self._spares: dict[int, torch.Tensor] = {}
+        self._released = False
+        self._replace(lambda tensor: tensor.contiguous())
 
     def spare(self, index: int) -> torch.Tensor:
         if index not in self._spares:
-            like = self._served[index]
+            like = self._holders[index][0]
             self._spares[index] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
         return self._spares[index]
 
     def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
-        moves = [(self._served[index], self.spare(index)) for index in indices]
+        self.restore()
+        moves = [(self.served(index), self.spare(index)) for index in indices]
         gpus = {served.device for served, _ in moves if served.is_cuda}
 
         def swap() -> None:
@@ -108,6 +143,73 @@ class DeviceMemory:
 
     def release_spares(self) -> None:
         self._spares.clear()
+        _empty_caches("empty_host_cache")
+
+    def release_all(self) -> None:
+        self._replace(lambda tensor: tensor.new_zeros(()).expand(tensor.shape))
+        self._released = True
+        self.release_spares()
+        _empty_caches("empty_cache")
+        _trim_heap()
+
+    def restore(self) -> None:
+        if self._released:
+            with room_for("the weights"):
+                self._replace(lambda tensor: tensor.new_empty(tensor.shape))
+            self._released = False
+
+    def _replace(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        for group in self._holders:
+            changed = change(group[0].detach())
+            for holder in group:
+                holder.data = changed
+
+
+class InPlaceMemory(Memory):
+    """Each tensor is its own spare, so nothing may read the model during an update."""
+
+    def __init__(self, holders: Sequence[Holders], memory: Memory) -> None:
+        super().__init__(holders)
+        self._memory = memory
+
+    def spare(self, index: int) -> torch.Tensor:
+        self._memory.restore()
+        return self.served(index)
+
+    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+        return lambda: None
+
+    def release_spares(self) -> None:
+        pass
+
+    def release_all(self) -> None:
+        self._memory.release_all()
+
+
+def memory_for(holders: Sequence[Holders]) -> Memory:
+    on_host = all(group[0].is_cpu for group in holders)
+    return HostMemory(holders) if on_host else DeviceMemory(holders)
+
+
+@contextlib.contextmanager
+def room_for(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise PreconditionError(
+            f"The server's device has no room for {what}. Free memory on it, and send the update "
+            "again."
+        ) from None
+
+
+def _empty_caches(function: str) -> None:
+    """Torch keeps freed memory for itself. Where the function lives depends on its version."""
+    for device in (torch.cuda, torch.mps):
+        if device.is_available():
+            for home in (device, torch.accelerator):
+                if empty := getattr(home, function, None):
+                    empty()
+                    break
 
 
 def _trim_heap() -> None:

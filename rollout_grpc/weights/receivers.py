@@ -1,6 +1,7 @@
 """One tensor on its way in: chunks in order, cast, checked and written."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import xxhash
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.deltas import apply_delta
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError
-from rollout_grpc.core.weights import Chunk, TensorSpec
+from rollout_grpc.core.weights import MAX_DELTA_SPAN, Chunk, TensorSpec
 from rollout_grpc.weights.tensors import Bytes, all_finite, bytes_of, torch_dtype, wire_dtype
 
 
@@ -57,6 +58,11 @@ class Receiver:
             )
         if chunk.delta_span and not self.spec.base_digest:
             raise InvalidRequestError(f"{self._name} has a delta, but no base_digest.")
+        if chunk.delta_span > MAX_DELTA_SPAN:
+            raise InvalidRequestError(
+                f"A delta of {self._name} stands for {chunk.delta_span:,} bytes, but one may stand "
+                f"for {MAX_DELTA_SPAN:,}. Split it."
+            )
         if chunk.delta_span and (chunk.offset | end) % self.spec.dtype.itemsize:
             raise InvalidRequestError(
                 f"A delta of {self._name} spans bytes {chunk.offset:,} to {end:,}, which splits "
@@ -88,25 +94,58 @@ class Receiver:
 
 
 class StagingReceiver(Receiver):
-    """Fills `spare`. What it checks is its own copy, which the sender cannot change."""
+    """Fills a tensor. What it checks is its own copy, which the sender cannot change.
 
-    def __init__(self, spec: TensorSpec, spare: torch.Tensor, served: torch.Tensor) -> None:
+    It asks for the tensor at the first chunk, and hands it to `done` after the last. In between is
+    the only time that it holds the tensor, or the `base` that deltas go by.
+    """
+
+    def __init__(
+        self,
+        spec: TensorSpec,
+        dtype: torch.dtype,
+        spare: Callable[[], torch.Tensor],
+        done: Callable[[torch.Tensor], object],
+        base: Callable[[], torch.Tensor] | None = None,
+    ) -> None:
         super().__init__(spec)
-        self._dtype = spare.dtype
-        self._spare = bytes_of(spare)
-        self._served = served
+        if spec.base_digest and base is None:
+            raise InvalidRequestError(f"{self._name} cannot be sent as a delta. Send its bytes.")
+        self._dtype, self._get_spare, self._done, self._get_base = dtype, spare, done, base
+        self._spare: torch.Tensor | None = None
+        self._host_bytes: Bytes | None = None
+        self._base: torch.Tensor | None = None
+        if not self._size:
+            done(spare())
+
+    def write(self, chunk: Chunk) -> None:
+        super().write(chunk)
+        if self._spare is not None and self._received == self._size:
+            spare, self._spare, self._host_bytes, self._base = self._spare, None, None, None
+            self._done(spare)
 
     def _take_values(self, start: int, data: Bytes) -> None:
         if self._dtype != torch_dtype(self.spec.dtype):
             data = bytes_of(self._cast(data, self._dtype))
-        offset = start * self._dtype.itemsize
-        staged = self._spare[offset : offset + len(data)]
-        staged[:] = data
+        if self._spare is None:
+            self._spare = self._get_spare()
+            self._host_bytes = bytes_of(self._spare) if self._spare.is_cpu else None
+        if self._host_bytes is None:
+            staged = data.copy()
+            values = torch.from_numpy(staged).view(self._dtype)
+            self._spare.view(-1)[start : start + len(values)].copy_(values)
+        else:
+            offset = start * self._dtype.itemsize
+            staged = self._host_bytes[offset : offset + len(data)]
+            staged[:] = data
         self._check_finite(staged)
 
     def _take_delta(self, chunk: Chunk) -> None:
+        if self._base is None:
+            assert self._get_base is not None
+            self._base = self._get_base().reshape(-1)
         start, count = (n // self.spec.dtype.itemsize for n in (chunk.offset, chunk.delta_span))
-        base = self._served.reshape(-1)[start : start + count]
+        base = self._base[start : start + count]
         data = bytes_of(base.to("cpu", torch_dtype(self.spec.dtype))).copy()
         try:
             apply_delta(bytes(chunk.data), data.view(np.uint16))
@@ -121,7 +160,7 @@ class StagingReceiver(Receiver):
             raise InvalidRequestError(
                 f"{self._name} is not finite: it holds NaN, infinity, or a value beyond "
                 f"{wire_dtype(self._dtype)}'s largest, {torch.finfo(self._dtype).max:.6g}. "
-                "The served weights are unchanged. Check whether training has diverged."
+                "Check whether training has diverged."
             )
 
 

@@ -1,56 +1,61 @@
 """An update, gathered beside the served weights until it is known to be whole and sound."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-from rollout_grpc.core.catalog import check_fit, first_few, quoted, unwrap
+import torch
+
+from rollout_grpc.core.catalog import check_fit, first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
-from rollout_grpc.core.weights import Batch, ServedTensor, TensorSpec
+from rollout_grpc.core.weights import ServedTensor, TensorSpec
+from rollout_grpc.weights.conversions import Conversion
+from rollout_grpc.weights.intake import Intake, declared_twice, no_tensors
 from rollout_grpc.weights.receivers import Receiver, StagingReceiver, TwinReceiver
 from rollout_grpc.weights.store import WeightStore, digest_of
 
+_NEEDS_EVERYTHING = "The server holds no usable weights, so it needs all of them, sent whole."
 
-class Staging:
-    """Writes only to the store's spares. After any error it is of no further use."""
 
-    def __init__(self, store: WeightStore, *, partial: bool) -> None:
+@dataclass
+class _Parts:
+    """Those of one conversion. They are held only until the last of them has come."""
+
+    declared: set[str] = field(default_factory=set)
+    complete: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+class Staging(Intake):
+    """Writes only to the store's spares, and only once there are chunks."""
+
+    def __init__(self, store: WeightStore, *, partial: bool, checkpoint: bool = False) -> None:
+        super().__init__()
+        if partial and not store.whole:
+            raise PreconditionError(f"The update is partial. {_NEEDS_EVERYTHING}")
         self._store = store
+        self._catalog = store.catalog(checkpoint_first=checkpoint)
         self._partial = partial
-        self._receivers: list[Receiver] = []
-        self._declared: set[str] = set()
+        self._has_base = store.whole
         self._staged: dict[str, TensorSpec] = {}
         self._twins: list[tuple[str, TwinReceiver]] = []
-        self.bytes_received = 0
+        self._parts: dict[Conversion, _Parts] = {}
 
-    @property
-    def delta_tensors(self) -> int:
-        return sum(bool(spec.base_digest) for spec in self._staged.values())
-
-    def write(self, batch: Batch) -> None:
-        """Keeps no reference to the batch's bytes."""
-        self._declare(batch.tensors)
-        for chunk in batch.chunks:
-            if chunk.tensor >= len(self._receivers):
-                raise InvalidRequestError(
-                    f"A chunk belongs to tensor {chunk.tensor}, but only "
-                    f"{len(self._receivers):,} have been declared, counted from 0."
-                )
-            self._receivers[chunk.tensor].write(chunk)
-            self.bytes_received += len(chunk.data)
+    def declare(self, specs: Sequence[TensorSpec]) -> None:
+        self._catalog.check_known(spec.name for spec in specs)
+        super().declare(specs)
 
     def finish(self) -> Callable[[], None]:
         """Checks that nothing is missing, and returns the swap."""
         if not self._staged:
-            raise InvalidRequestError("The update has no tensors. It needs at least one.")
-        missing = [t.name for t in self._store.catalog.tensors if t.name not in self._staged]
-        if missing and not self._partial:
-            raise InvalidRequestError(
-                f"The update lacks {len(missing):,} of the served tensors: {first_few(missing)}. "
-                "Send them too, or set partial to leave them as they are."
-            )
-        for receiver in self._receivers:
-            receiver.check_complete()
+            raise no_tensors()
+        if not self._partial:
+            self._check_nothing_is_missing()
+        self._check_complete()
+        for conversion, parts in self._parts.items():
+            if len(parts.declared) < len(conversion.parts):
+                self._convert(conversion, {**self._store.served_parts(conversion)} | parts.complete)
         for name, twin in self._twins:
-            if twin.digest.hexdigest() != digest_of(self._store.spare(name)):
+            if twin.digest.hexdigest() != digest_of(self._store.staged(name)):
                 raise InvalidRequestError(
                     f"{quoted(self._staged[name].name)} and {quoted(twin.spec.name)} differ, but "
                     "the served model ties them. Tie them in the trainer, or serve a checkpoint "
@@ -58,28 +63,73 @@ class Staging:
                 )
         return self._store.prepare_swap(list(self._staged))
 
-    def _declare(self, specs: Sequence[TensorSpec]) -> None:
-        self._store.catalog.check_known(spec.name for spec in specs)
-        for spec in specs:
-            if (plain_name := unwrap(spec.name)) in self._declared:
-                raise InvalidRequestError(f"{quoted(spec.name)} is declared twice. Send it once.")
-            self._declared.add(plain_name)
-            served = self._store.catalog.find(spec.name)
-            self._receivers.append(self._receiver(spec, served) if served else Receiver(spec))
+    def discard(self) -> None:
+        super().discard()
+        self._parts.clear()
 
-    def _receiver(self, spec: TensorSpec, served: ServedTensor) -> Receiver:
+    def _check_nothing_is_missing(self) -> None:
+        missing = self._catalog.missing(self._staged, or_language_model=self._has_base)
+        for conversion, parts in self._parts.items():
+            missing += [name for name in conversion.parts if name not in parts.declared]
+        if missing:
+            way_out = "Send them too, or set partial to leave them as they are."
+            raise InvalidRequestError(
+                f"The update lacks {len(missing):,} of the served tensors: {first_few(missing)}. "
+                + (way_out if self._has_base else _NEEDS_EVERYTHING)
+            )
+
+    def _receiver(self, spec: TensorSpec) -> Receiver:
+        served = self._catalog.find(spec.name, spec.shape)
+        if served is None:
+            return Receiver(spec)
         check_fit(spec, served)
-        name = served.name
+        if served.part_of:
+            conversion = self._store.conversions[served]
+            if not conversion.only_renames:
+                return self._part_receiver(spec, served, conversion)
+            served = self._store.entry(served.part_of[0])
+        store, name = self._store, served.name
+        dtype = store.like(name).dtype
         if name in self._staged:
-            twin = TwinReceiver(spec, self._store.served(name).dtype)
+            twin = TwinReceiver(spec, dtype)
             self._twins.append((name, twin))
             return twin
         if spec.base_digest:
             self._check_base(spec, served)
         self._staged[name] = spec
-        return StagingReceiver(spec, self._store.spare(name), self._store.served(name))
+        spare, base = partial(store.spare, name), partial(store.served, name)
+        return StagingReceiver(spec, dtype, spare, lambda _: store.filled(name), base)
+
+    def _part_receiver(
+        self, spec: TensorSpec, part: ServedTensor, conversion: Conversion
+    ) -> Receiver:
+        if conversion not in self._parts:
+            if any(name in self._staged for name in part.part_of):
+                raise declared_twice(spec)
+            self._staged |= dict.fromkeys(part.part_of, spec)
+        parts = self._parts.setdefault(conversion, _Parts())
+        if part.name in parts.declared:
+            raise declared_twice(spec)
+        parts.declared.add(part.name)
+        dtype = self._store.like(part.part_of[0]).dtype
+        spare = partial(torch.empty, spec.shape, dtype=dtype)
+        return StagingReceiver(spec, dtype, spare, partial(self._take_part, conversion, part.name))
+
+    def _take_part(self, conversion: Conversion, name: str, tensor: torch.Tensor) -> None:
+        complete = self._parts[conversion].complete
+        complete[name] = tensor
+        if len(complete) == len(conversion.parts):
+            self._convert(conversion, complete)
+            complete.clear()
+
+    def _convert(self, conversion: Conversion, parts: dict[str, torch.Tensor]) -> None:
+        for name, tensor in conversion.join(parts).items():
+            self._store.spare(name).copy_(tensor)
+            self._store.filled(name)
 
     def _check_base(self, spec: TensorSpec, served: ServedTensor) -> None:
+        if not self._has_base:
+            raise PreconditionError(f"{quoted(spec.name)} is a delta. {_NEEDS_EVERYTHING}")
         if spec.dtype is not served.dtype:
             raise InvalidRequestError(
                 f"{quoted(spec.name)} is a delta in {spec.dtype}, but a delta must be in the "
@@ -90,3 +140,4 @@ class Staging:
                 f"{quoted(spec.name)} is a delta against {quoted(spec.base_digest)}, but the "
                 f"served tensor's digest is {digest!r}. Send it whole."
             )
+        self.delta_tensors += 1

@@ -1,15 +1,17 @@
 """The served model's tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 import xxhash
 
 from rollout_grpc.core.catalog import Catalog
 from rollout_grpc.core.weights import ServedTensor, ServedWeights
-from rollout_grpc.weights.memory import DeviceMemory, HostMemory, Memory
-from rollout_grpc.weights.names import checkpoint_names, obsolete_patterns, tied_groups
+from rollout_grpc.weights.conversions import Conversion, find_conversions
+from rollout_grpc.weights.memory import Holders, InPlaceMemory, Memory, memory_for
+from rollout_grpc.weights.names import Spellings, obsolete_patterns, tied_groups
 from rollout_grpc.weights.tensors import bytes_of, torch_dtype, wire_dtype
 
 _DIGEST_STEP = 1 << 24
@@ -22,60 +24,140 @@ class WeightStore:
     that thread waits. After a swap nobody may read the earlier tensors: they are the next spares.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(
+        self, model: torch.nn.Module, memory: Callable[[Sequence[Holders]], Memory] = memory_for
+    ) -> None:
+        self.model = model
+        self.in_place = False
+        self.swaps = 0
+        self.whole = True
+        """False from when the tensors are freed or overwritten, until the next swap."""
         groups = tied_groups(model)
-        spellings = checkpoint_names(model)
+        self._spellings = Spellings(model)
+        others = self._spellings.of([name for group in groups for name in group])
         self._holders = [list(group.values()) for group in groups]
-        tensors = tuple(
+        self.tensors = tuple(
             ServedTensor(
-                (*group, *(spellings[name] for name in group if name in spellings)),
+                (*group, *(other for name in group for other in others[name])),
                 wire_dtype(tensor.dtype),
                 tuple(tensor.shape),
+                outside_language_model=not any(map(self._spellings.in_language_model, group)),
             )
             for group, (tensor, *_) in zip(groups, self._holders, strict=True)
         )
-        self._weights = ServedWeights(tensors=tensors, obsolete_patterns=obsolete_patterns(model))
-        self._index = {tensor.name: index for index, tensor in enumerate(tensors)}
+        self._weights = ServedWeights(
+            tensors=self.tensors, obsolete_patterns=obsolete_patterns(model)
+        )
+        self._index = {name: index for index, group in enumerate(groups) for name in group}
         self._digests: dict[str, str] = {}
-        on_host = all(group[0].is_cpu for group in self._holders)
-        self._memory: Memory = (HostMemory if on_host else DeviceMemory)(self._holders)
-        self.catalog = Catalog(self._weights)
+        self._memory = memory(self._holders)
+
+    def write_in_place(self) -> None:
+        """From now on, each tensor is its own spare."""
+        self.in_place = True
+        self._memory = InPlaceMemory(self._holders, self._memory)
 
     @property
     def nbytes(self) -> int:
         """The size of the weights, and so of the host memory that staging will take."""
-        return sum(group[0].nbytes for group in self._holders)
+        return sum(group[0].numel() * group[0].itemsize for group in self._holders)
+
+    def catalog(self, *, checkpoint_first: bool = False) -> Catalog:
+        return Catalog(
+            self._weights, lambda: list(self.conversions), checkpoint_first=checkpoint_first
+        )
+
+    @cached_property
+    def conversions(self) -> Mapping[ServedTensor, Conversion]:
+        """By each of their parts. Found on first use, since most runs push no checkpoint."""
+        conversions = find_conversions(self.model)
+        others = self._spellings.of(dict.fromkeys(n for c in conversions for n in c.parts))
+        by_part = {}
+        for conversion in conversions:
+            targets = [self.entry(name) for name in conversion.targets]
+            part_of = tuple(target.name for target in targets)
+            for name, shape in conversion.parts.items():
+                # Shortened, a part's name might be that of a served tensor, and hide it.
+                names = (name, *(other for other in others[name] if other not in self._index))
+                by_part[ServedTensor(names, targets[0].dtype, shape, part_of=part_of)] = conversion
+        return by_part
+
+    def entry(self, name: str) -> ServedTensor:
+        return self.tensors[self._index[name]]
+
+    def is_own_name(self, name: str) -> bool:
+        """Whether the state dict has it."""
+        return name in self._index
+
+    def like(self, name: str) -> torch.Tensor:
+        """For the tensor's dtype, shape and device. It may hold only a shard of its values."""
+        return self._holders[self._index[name]][0]
 
     def served(self, name: str) -> torch.Tensor:
-        return self._holders[self._index[name]][0].detach()
+        return self._memory.served(self._index[name])
+
+    def served_parts(self, conversion: Conversion) -> Mapping[str, torch.Tensor]:
+        return conversion.split({name: self.served(name).cpu() for name in conversion.targets})
 
     def spare(self, name: str) -> torch.Tensor:
         return self._memory.spare(self._index[name])
+
+    def filled(self, name: str) -> None:
+        self._memory.filled(self._index[name])
+
+    def staged(self, name: str) -> torch.Tensor:
+        return self._memory.staged(self._index[name])
 
     def digest(self, name: str) -> str:
         if name not in self._digests:
             self._digests[name] = digest_of(self.served(name))
         return self._digests[name]
 
-    def describe(self, *, digests: bool) -> ServedWeights:
-        """Without digests, any thread may call it at any time."""
-        if not digests:
-            return self._weights
-        tensors = tuple(replace(t, digest=self.digest(t.name)) for t in self._weights.tensors)
-        return replace(self._weights, tensors=tensors)
+    def describe(self, *, digests: bool, checkpoint: bool = False) -> ServedWeights:
+        """With neither option, any thread may call it at any time."""
+        weights = self._weights
+        if checkpoint:
+            weights = replace(weights, checkpoint_tensors=tuple(self.conversions))
+        if not (digests and self.whole):
+            return weights
+        of_parts = {
+            (conversion, name): digest_of(part)
+            for conversion in (set(self.conversions.values()) if checkpoint else ())
+            for name, part in self.served_parts(conversion).items()
+        }
+        return replace(
+            weights,
+            tensors=tuple(replace(t, digest=self.digest(t.name)) for t in weights.tensors),
+            checkpoint_tensors=tuple(
+                replace(t, digest=of_parts[self.conversions[t], t.name])
+                for t in weights.checkpoint_tensors
+            ),
+        )
 
     def prepare_swap(self, names: Sequence[str]) -> Callable[[], None]:
-        for name in names:
-            self._digests.pop(name, None)
-        return self._memory.prepare_swap([self._index[name] for name in names])
+        move = self._memory.prepare_swap([self._index[name] for name in names])
+
+        def swap() -> None:
+            move()
+            self.whole = True
+            self.swaps += 1
+            for name in names:
+                self._digests.pop(name, None)
+
+        return swap
 
     def release_spares(self) -> None:
         self._memory.release_spares()
+
+    def release_all(self) -> None:
+        """Buffers that are not in the state dict, such as rotary tables, keep their values."""
+        self.whole = False
+        self._memory.release_all()
 
 
 def digest_of(tensor: torch.Tensor) -> str:
     digest = xxhash.xxh3_128()
     dtype = torch_dtype(wire_dtype(tensor.dtype))
     for piece in tensor.reshape(-1).split(_DIGEST_STEP):
-        digest.update(bytes_of(piece.to("cpu", dtype)).data)
+        digest.update(bytes_of(piece.to("cpu", dtype).contiguous()).data)
     return digest.hexdigest()

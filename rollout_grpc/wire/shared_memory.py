@@ -5,6 +5,7 @@ slot whose flag is 0, sets the flag, and names the slot in a batch. The server c
 when it has copied the bytes out. Nothing is ever served from the ring.
 """
 
+import contextlib
 import mmap
 import os
 import re
@@ -14,6 +15,9 @@ from pathlib import Path
 from typing import Self
 
 from rollout_grpc.core.errors import InvalidRequestError
+
+if sys.platform == "linux":
+    import fcntl
 
 RESPONSE_HEADER = "rollout-shared-memory"
 
@@ -40,12 +44,15 @@ class Ring:
         """Returns None where there is no /dev/shm, or no room in it."""
         if sys.platform != "linux":
             return None
+        _remove_orphans()
         path = _FOLDER / f"rollout-grpc-{secrets.token_hex(16)}"
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError:
             return None
         try:
+            # The mapping holds the lock, and the kernel drops it when this process dies.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
             # Without this, a full /dev/shm would show only at a write, as SIGBUS.
             os.posix_fallocate(descriptor, 0, _RING_BYTES)
             return cls(path.name, descriptor)
@@ -86,3 +93,16 @@ class Ring:
 
     def mark_free(self, index: int) -> None:
         self._memory[index] = 0
+
+
+def _remove_orphans() -> None:
+    """A server that is killed before its sender has attached leaves the file behind."""
+    assert sys.platform == "linux"
+    for path in _FOLDER.glob("rollout-grpc-*"):
+        if _NAME.fullmatch(path.name):
+            flags = os.O_RDWR | os.O_NOFOLLOW
+            with contextlib.suppress(OSError), open(os.open(path, flags), "rb") as file:
+                # An empty one may be just about to be locked.
+                if os.fstat(file.fileno()).st_size:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()

@@ -6,12 +6,14 @@ from dataclasses import asdict, fields
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import (
+    AdapterSpec,
     InFlight,
     Manifest,
     ServedTensor,
     ServedWeights,
     TensorSpec,
     WeightUpdate,
+    check_tensor_count,
 )
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.dtypes import dtype_from_message, dtype_to_message
@@ -45,6 +47,9 @@ def manifest_to_message(manifest: Manifest) -> pb.WeightManifest:
         tensors=map(spec_to_message, manifest.tensors),
         partial=manifest.partial,
         in_flight=_MODE_NUMBERS[manifest.in_flight],
+        adapter=_adapter_to_message(manifest.adapter),
+        update_id=manifest.update_id,
+        checkpoint=manifest.checkpoint,
     )
 
 
@@ -52,11 +57,15 @@ def manifest_from_message(message: pb.WeightManifest) -> Manifest:
     if message.in_flight not in _MODES:
         known = ", ".join(pb.InFlight.keys())
         raise InvalidRequestError(f"in_flight is {message.in_flight}, but must be one of {known}.")
+    check_tensor_count(max(len(message.tensors), len(message.adapter.module_scales)))
     return Manifest(
         policy_version=message.policy_version if message.HasField("policy_version") else None,
         tensors=tuple(map(spec_from_message, message.tensors)),
         partial=message.partial,
         in_flight=_MODES[message.in_flight],
+        adapter=_adapter_from_message(message),
+        update_id=message.update_id,
+        checkpoint=message.checkpoint,
     )
 
 
@@ -69,26 +78,58 @@ def update_from_message(message: pb.StreamWeightsResponse) -> WeightUpdate:
 
 
 def served_weights_to_messages(weights: ServedWeights) -> Iterator[pb.DescribeWeightsResponse]:
-    for span in spans(64 * len(tensor.names) for tensor in weights.tensors):
+    everything = weights.tensors + weights.checkpoint_tensors
+    for span in spans(64 * len(tensor.names + tensor.part_of) for tensor in everything):
         message = pb.DescribeWeightsResponse(
             obsolete_patterns=weights.obsolete_patterns if span.start == 0 else (),
+            adapter=_adapter_to_message(weights.adapter) if span.start == 0 else None,
             policy_version=weights.policy_version,
         )
-        for t in weights.tensors[span]:
-            dtype = dtype_to_message(t.dtype)
-            message.tensors.add(names=t.names, dtype=dtype, shape=t.shape, digest=t.digest)
+        for tensor in everything[span]:
+            (message.checkpoint_tensors if tensor.part_of else message.tensors).add(
+                names=tensor.names,
+                dtype=dtype_to_message(tensor.dtype),
+                shape=tensor.shape,
+                digest=tensor.digest,
+                part_of=tensor.part_of,
+                outside_language_model=tensor.outside_language_model,
+            )
         yield message
 
 
 def served_weights_from_messages(messages: Sequence[pb.DescribeWeightsResponse]) -> ServedWeights:
     return ServedWeights(
-        tensors=tuple(
-            ServedTensor(
-                tuple(t.names[:]), dtype_from_message(t.dtype), tuple(t.shape[:]), t.digest
-            )
-            for message in messages
-            for t in message.tensors
-        ),
+        tensors=tuple(_served_tensor(t) for m in messages for t in m.tensors),
+        checkpoint_tensors=tuple(_served_tensor(t) for m in messages for t in m.checkpoint_tensors),
         obsolete_patterns=tuple(p for message in messages for p in message.obsolete_patterns),
         policy_version=messages[0].policy_version,
+        adapter=_adapter_from_message(messages[0]),
     )
+
+
+def _served_tensor(message: pb.ServedTensor) -> ServedTensor:
+    return ServedTensor(
+        tuple(message.names[:]),
+        dtype_from_message(message.dtype),
+        tuple(message.shape[:]),
+        message.digest,
+        tuple(message.part_of[:]),
+        message.outside_language_model,
+    )
+
+
+def _adapter_to_message(adapter: AdapterSpec | None) -> pb.AdapterSpec | None:
+    if adapter is None:
+        return None
+    return pb.AdapterSpec(
+        name=adapter.name, scale=adapter.scale, module_scales=adapter.module_scales
+    )
+
+
+def _adapter_from_message(
+    holder: pb.WeightManifest | pb.DescribeWeightsResponse,
+) -> AdapterSpec | None:
+    if not holder.HasField("adapter"):
+        return None
+    adapter = holder.adapter
+    return AdapterSpec(adapter.name, adapter.scale, dict(adapter.module_scales))

@@ -4,7 +4,7 @@ import pytest
 
 from rollout_grpc.core.errors import ConflictError, UnavailableError
 from rollout_grpc.core.weights import Batch, Chunk, DType, Manifest, TensorSpec
-from rollout_grpc.engine import updates
+from rollout_grpc.engine import ledger
 from rollout_grpc.engine.updates import WeightUpdates
 from rollout_grpc.weights.store import WeightStore
 from tests.support.models import tiny_model
@@ -38,7 +38,7 @@ class Rig:
 
 
 def test_a_sender_that_leaves_during_a_drain_changes_nothing_and_frees_the_turn(monkeypatch):
-    monkeypatch.setattr(updates, "_TURN_GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(ledger, "_TURN_GRACE_SECONDS", 0.05)
 
     async def run(rig):
         task, commit = await rig.held_push()

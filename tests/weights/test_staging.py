@@ -30,7 +30,8 @@ def batch_of(tensors, chunk_bytes=10_000):
 
 def stage(store, batch, partial=False):
     staging = Staging(store, partial=partial)
-    staging.write(batch)
+    staging.declare(batch.tensors)
+    staging.write(batch.chunks)
     return staging.finish()
 
 

@@ -23,9 +23,15 @@ _POLL_SECONDS = 0.0002
 
 
 def describe_weights(
-    connection: Connection, attempts: Attempts, cancellation: Cancellation, *, digests: bool
+    connection: Connection,
+    attempts: Attempts,
+    cancellation: Cancellation,
+    *,
+    digests: bool = False,
+    adapter: str = "",
+    checkpoint: bool = False,
 ) -> ServedWeights:
-    request = pb.DescribeWeightsRequest(digests=digests)
+    request = pb.DescribeWeightsRequest(digests=digests, adapter=adapter, checkpoint=checkpoint)
     while True:
         call = connection.stub.DescribeWeights(request, attempts.remaining(), connection.metadata)
         cancellation.watch(call)
@@ -54,6 +60,7 @@ class UpdateCall:
         self._call = method.future(self._requests(), seconds, connection.metadata)
         self._call.add_done_callback(self._wake_both_ends)
         self.ring_name = ""
+        self.commit_sent = False
 
     @classmethod
     def open(
@@ -89,6 +96,7 @@ class UpdateCall:
 
     def commit(self) -> WeightUpdate:
         self.send(pb.StreamWeightsRequest(commit=pb.WeightCommit()).SerializeToString())
+        self.commit_sent = True
         self._queue.put(None)
         return update_from_message(self._result("checking and committing new weights"))
 

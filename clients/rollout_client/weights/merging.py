@@ -1,12 +1,12 @@
 """A module's tensors, with any PEFT adapters merged in."""
 
 import copy
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from rollout_client.weights.adapters import is_peft
 from rollout_grpc.core.catalog import unwrap
 
 
@@ -50,13 +50,8 @@ def _merged(layer: Any) -> torch.nn.Module:
 
 
 def _is_tuner(module: torch.nn.Module) -> bool:
-    return _is_peft(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+    return is_peft(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
 def _is_trained_copy(module: torch.nn.Module) -> bool:
-    return _is_peft(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
-
-
-def _is_peft(module: torch.nn.Module, home: str, kind: str) -> bool:
-    # PEFT takes seconds to import, and whoever has a PEFT model has imported it.
-    return isinstance(module, getattr(sys.modules.get(home), kind, ()))
+    return is_peft(module, "peft.utils.other", "AuxiliaryTrainingWrapper")

@@ -1,7 +1,7 @@
-"""What `push_weights` takes."""
+"""What `push_weights` and `verify_weights` take."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 from rollout_grpc.core.weights import InFlight
@@ -9,11 +9,15 @@ from rollout_grpc.core.weights import InFlight
 if TYPE_CHECKING:
     import torch
 
+    from rollout_client.weights.adapters import LoraWeights
+
 WeightSource: TypeAlias = (
     "torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]"
-    " | str | os.PathLike[str]"
+    " | str | os.PathLike[str] | LoraWeights"
 )
 InFlightName: TypeAlias = Literal["keep", "recompute", "drain", "abort"]
+Progress: TypeAlias = Callable[[int, int | None], object]
+"""Takes the source's bytes that have been read, and their total where that is known."""
 
 
 class PushOptions(TypedDict, total=False):
@@ -27,3 +31,18 @@ class PushOptions(TypedDict, total=False):
     """True insists on it, and False forbids it. Default: wherever it can be had."""
     delta: bool | None
     """Send only what changed, and keep a copy of what is sent. Default: where that pays."""
+    adapter: str | None
+    """Serve a PEFT model's or folder's LoRA under this name, beside the model's own weights."""
+    update_id: str | None
+    """A push with the id of a recent commit only repeats its reply. Default: a random one."""
+    progress: Progress | None
+    """Called after each tensor, on the thread that reads the source."""
+
+
+class VerifyOptions(TypedDict, total=False):
+    partial: bool
+    """Do not compare the tensors that the source lacks. Otherwise they count as differing."""
+    adapter: str | None
+    """Compare with what a push under this name would have served."""
+    progress: Progress | None
+    """Called after each tensor, on the thread that reads the source."""

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from rollout_client.weights.merging import module_tensors
-from rollout_client.weights.options import WeightSource
+from rollout_client.weights.options import Progress, WeightSource
 from rollout_grpc.core.catalog import Catalog, quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import ServedTensor
@@ -23,14 +23,18 @@ _SOURCES = "a module, a state dict, (name, tensor) pairs, or a folder of safeten
 class Source:
     """Pulls nothing until it is read, and never closes an iterator that belongs to the caller."""
 
-    def __init__(self, source: WeightSource) -> None:
+    def __init__(self, source: WeightSource, progress: Progress | None = None) -> None:
         self._pairs: Iterable[Any]
+        self._progress = progress
+        self._files: list[Path] = []
+        self._source = source
         # From any other source, equal addresses may only mean that a buffer was used again.
         self._stable = isinstance(source, torch.nn.Module | dict)
         if isinstance(source, torch.nn.Module):
             self._pairs = module_tensors(source)
         elif isinstance(source, str | os.PathLike):
-            self._pairs = _read_files(_safetensors_files(Path(source).expanduser()))
+            self._files = _safetensors_files(Path(source).expanduser())
+            self._pairs = _read_files(self._files)
         elif isinstance(source, Mapping):
             self._pairs = source.items()
         elif isinstance(source, Iterable) and not isinstance(source, torch.Tensor | bytes):
@@ -38,12 +42,20 @@ class Source:
         else:
             raise InvalidRequestError(f"Weights must be {_SOURCES}, not {type(source).__name__}.")
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return bool(self._files)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor whole."""
+        return ((name, _whole(tensor)) for name, tensor in self._read())
+
     def matched(self, catalog: Catalog) -> Iterator[tuple[str, torch.Tensor, ServedTensor]]:
         """Each tensor with the served one that it stands for. Tied ones may come only once."""
-        pairs = map(_checked, self._pairs)
+        pairs = self._read()
         seen: dict[str, weakref.ref[torch.Tensor]] = {}
         for name, tensor in pairs:
-            served = catalog.find(name)
+            served = catalog.find(name, tuple(tensor.shape))
             if served is None:
                 if not catalog.is_obsolete(name):
                     # Reading on lets the error count every unknown name.
@@ -54,6 +66,26 @@ class Source:
                     continue
                 seen[served.name] = weakref.ref(tensor)
             yield name, _whole(tensor), served
+
+    def _read(self) -> Iterator[tuple[str, torch.Tensor]]:
+        done, total = 0, self._total_bytes() if self._progress else None
+        for name, tensor in map(_checked, self._pairs):
+            yield name, tensor
+            if self._progress:
+                done += tensor.numel() * tensor.itemsize
+                self._progress(done if total is None else min(done, total), total)
+        if self._progress:
+            self._progress(total or done, total or done)
+
+    def _total_bytes(self) -> int | None:
+        """It may be a little high, by the files' headers or by adapters that are merged."""
+        if self._files:
+            return sum(path.stat().st_size for path in self._files if path.is_file())
+        source = self._source
+        values = source.state_dict() if isinstance(source, torch.nn.Module) else source
+        if not isinstance(values, dict):  # Another mapping may load each value that is asked for.
+            return None
+        return sum(getattr(value, "nbytes", 0) for value in values.values())
 
 
 def _same_memory(first: torch.Tensor | None, second: torch.Tensor) -> bool:
@@ -103,7 +135,7 @@ def _safetensors_files(path: Path) -> list[Path]:
             raise InvalidRequestError(f"{str(index)!r} is no index of shards: {error!r}") from None
     if (path / "adapter_config.json").is_file():
         raise InvalidRequestError(
-            f"{str(path)!r} holds a PEFT adapter. Load it onto its base model, and pass that."
+            f"{str(path)!r} holds a PEFT adapter. Give the name to serve it under, as `adapter`."
         )
     if files := sorted(path.glob("*.safetensors")):
         return files

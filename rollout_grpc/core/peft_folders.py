@@ -1,0 +1,104 @@
+"""PEFT's configuration, and the folders that it saves."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from rollout_grpc.core.adapters import split_factor_name, why_not_adaptable
+from rollout_grpc.core.catalog import quoted, unwrap
+from rollout_grpc.core.errors import InvalidRequestError
+
+CONFIG_FILE = "adapter_config.json"
+TENSOR_FILE = "adapter_model.safetensors"
+
+# Options that leave the forward pass at `scale * B @ A @ x`. Any other that is set, those of later
+# PEFT releases included, is taken to change it.
+_PLAIN_OPTIONS = frozenset(
+    """alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config
+    ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights
+    layers_pattern layers_to_transform loftq_config lora_alpha lora_dropout lora_ga_config
+    megatron_core peft_type peft_version qalora_group_size r rank_pattern revision runtime_config
+    target_modules task_type use_rslora velora_config""".split()  # noqa: SIM905
+)
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+
+
+def why_not_plain(config: Mapping[str, Any]) -> str | None:
+    """Why an adapter with this configuration is more than its factors and scales."""
+    kind = config.get("peft_type")
+    if kind != "LORA":
+        return f"its peft_type is {quoted(str(getattr(kind, 'value', kind)))}, not 'LORA'"
+    for option, value in config.items():
+        if value and option not in _PLAIN_OPTIONS and not option.startswith("_"):
+            return f"it sets {quoted(option)}"
+    return why_base_differs(config)
+
+
+def why_base_differs(config: Mapping[str, Any]) -> str | None:
+    if config.get("bias", "none") != "none":
+        return "it trains the base model's biases"
+    init = config.get("init_lora_weights", True)
+    if (init.lower() if isinstance(init, str) else init) not in _PLAIN_INITS:
+        return f"its init_lora_weights, {quoted(str(init))}, changes the base weights"
+    return None
+
+
+def is_adapter_folder(path: str | os.PathLike[str]) -> bool:
+    """Whether it holds a PEFT adapter, and no whole model beside it."""
+    folder = Path(path).expanduser()
+    return (folder / CONFIG_FILE).is_file() and not any(folder.glob("model.safetensors*"))
+
+
+def read_scales(folder: Path) -> dict[str, float]:
+    """By module. Reads no tensor data, and refuses a folder that cannot be served as an adapter."""
+    where = repr(str(folder))
+    for name in (CONFIG_FILE, TENSOR_FILE):
+        if not (folder / name).is_file():
+            raise InvalidRequestError(
+                f"{where} has no {name}. Give a folder that PEFT saved with safetensors."
+            )
+    try:
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        with safe_open(folder / TENSOR_FILE, "numpy") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        reason = why_not_plain(config) or next(filter(None, map(_why_no_factor, shapes)), None)
+        if reason is None:
+            return dict(_scale(config, name, shape) for name, shape in shapes.items())
+    except (OSError, SafetensorError, re.error, ArithmeticError, *_WRONG_VALUES) as error:
+        raise InvalidRequestError(f"The adapter in {where} cannot be read: {error}") from None
+    raise InvalidRequestError(
+        f"The adapter in {where} cannot be served as an adapter, since {reason}. "
+        "Load it onto its base model with PEFT, and push that model: it is then sent merged."
+    )
+
+
+_WRONG_VALUES = (ValueError, TypeError, AttributeError, LookupError)
+
+
+def _why_no_factor(name: str) -> str | None:
+    if not (split := split_factor_name(name)):
+        return f"it holds {quoted(name)}, which is no LoRA factor"
+    module = unwrap(split[0])
+    reason = why_not_adaptable(module)
+    return reason and f"it adapts {quoted(module)}, which is {reason}"
+
+
+def _scale(config: Mapping[str, Any], name: str, shape: list[int]) -> tuple[str, float]:
+    module, factor = split_factor_name(unwrap(name)) or ("", "")
+    rank = _setting(config.get("rank_pattern"), module, config.get("r", 8))
+    alpha = _setting(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
+    if shape[0 if factor == "A" else -1] != rank:
+        raise ValueError(f"{quoted(name)} has shape {shape}, but its configured rank is {rank!r}.")
+    return module, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _setting(patterns: Mapping[str, Any] | None, module: str, default: Any) -> Any:
+    """A pattern matches the end of a module's name, from a dot on. The first match counts."""
+    matches = (v for p, v in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({p})", module))
+    return next(matches, default)
