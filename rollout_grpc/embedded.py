@@ -8,7 +8,9 @@ from concurrent.futures import Future
 from rollout_grpc.engine.backend import Backend
 from rollout_grpc.engine.local import LocalBackend
 from rollout_grpc.engine.options import EngineOptions
+from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
+from rollout_grpc.server.extras import ExtraOptions, Extras
 from rollout_grpc.server.grpc_server import GrpcServer
 
 __all__ = ["EmbeddedServer", "EngineOptions"]
@@ -19,13 +21,19 @@ _ANY_PORT = Endpoint("127.0.0.1", 0)
 class EmbeddedServer:
     """Serves on a free loopback port from its construction until `close`.
 
-    `wrap` may put something between the front door and the engine.
+    `wrap` may put something between the front doors and the engine.
     """
 
     def __init__(
-        self, options: EngineOptions, wrap: Callable[[Backend], Backend] = lambda backend: backend
+        self,
+        options: EngineOptions,
+        wrap: Callable[[Backend], Backend] = lambda backend: backend,
+        *,
+        http: bool = False,
     ) -> None:
         self.address = ""
+        self.http_url: str | None = None
+        self._extra_options = ExtraOptions(http_port=0 if http else None)
         self._started: Future[None] = Future()
         self._stopping: Future[None] = Future()
         self._thread = threading.Thread(
@@ -58,13 +66,18 @@ class EmbeddedServer:
 
     async def _serve(self, backend: Backend) -> None:
         server = GrpcServer()
+        extras = Extras(
+            self._extra_options, Access(), None, grpc_errors=server.errors, say=lambda _: None
+        )
         try:
             self.address = str(await server.start(_ANY_PORT))
-            await server.serve(backend)
+            await extras.start(_ANY_PORT)
+            self.http_url = extras.http_url
+            await server.serve(extras.serve(backend))
             self._started.set_result(None)
             await asyncio.wrap_future(self._stopping)
         finally:
-            await server.stop()
+            await asyncio.gather(server.stop(), extras.stop())
             # gRPC's poller posts the end of each cancelled call to this loop, and fails if the
             # loop has closed by then.
             if handlers := asyncio.all_tasks() - {asyncio.current_task()}:

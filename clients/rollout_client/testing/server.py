@@ -28,6 +28,7 @@ class ServerOptions(TypedDict, total=False):
     dtype: str
     device: str | None
     portable: bool
+    http: bool
 
 
 class MakeRolloutServer(Protocol):
@@ -56,6 +57,7 @@ class RolloutServer:
         dtype: str = "float32",
         device: str | None = "cpu",
         portable: bool = True,
+        http: bool = False,
     ) -> None:
         from rollout_grpc.embedded import EmbeddedServer, EngineOptions
 
@@ -71,9 +73,9 @@ class RolloutServer:
                 kv_cache_tokens=kv_cache_tokens,
                 portable=portable,
             )
-            server = EmbeddedServer(options, self._wrap)
+            server = EmbeddedServer(options, self._wrap, http=http)
             stack.callback(server.close)
-            self.address = server.address
+            self.address, self.http_url = server.address, server.http_url
             self.client = stack.enter_context(RolloutClient(self.address))
             self._resources = stack.pop_all()
 

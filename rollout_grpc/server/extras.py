@@ -1,0 +1,156 @@
+"""What a server process runs beside gRPC: the HTTP door, the metrics port and the status line."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import importlib.util
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, Self, cast
+
+from rollout_grpc.core.errors import StartupError
+from rollout_grpc.server.access import Access
+from rollout_grpc.server.endpoint import Endpoint
+from rollout_grpc.server.http.gate import Gate
+from rollout_grpc.server.http.listener import Listener
+from rollout_grpc.server.http.metrics_port import MetricsPort
+from rollout_grpc.server.metrics import Metrics
+from rollout_grpc.server.prompt_log import PromptLog
+from rollout_grpc.server.status_line import StatusLine
+from rollout_grpc.server.tls import Tls
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.backend import Backend
+
+
+def _port(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 65,535")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0.01 <= float(text) <= 86_400:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0.01 to 86,400")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExtraOptions:
+    http_port: int | None = None
+    metrics_port: int | None = None
+    adapter_root: str | None = None
+    http_allowed_host: list[str] | None = None
+    status_seconds: float = 5.0
+    log_prompts: bool = False
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--http-port", type=_port, metavar="PORT", help="also serve OpenAI's and vLLM's routes")
+        add("--metrics-port", type=_port, metavar="PORT", help="serve Prometheus metrics alone")
+        add("--adapter-root", metavar="FOLDER", help="let HTTP load adapters from under it")
+        add(
+            "--http-allowed-host",
+            action="append",
+            metavar="NAME",
+            help="another name by which HTTP clients reach a server that has no token",
+        )
+        add(
+            "--status-seconds",
+            type=_seconds,
+            default=ExtraOptions().status_seconds,
+            metavar="S",
+            help="the time between status lines (default: %(default)s)",
+        )
+        add("--log-prompts", action="store_true", help="log the prompt of every request")
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> Self:
+        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls)})
+
+
+class _Door(Protocol):
+    async def start(self, listener: Listener) -> None: ...
+
+    async def stop(self) -> None: ...
+
+
+class Extras:
+    """Listens from `start` on, and answers 503 until `serve` gives it a backend."""
+
+    def __init__(
+        self,
+        options: ExtraOptions,
+        access: Access,
+        tls: Tls | None,
+        *,
+        grpc_errors: Counter[str],
+        say: Callable[[str], None],
+    ) -> None:
+        self._options, self._tls, self._say = options, tls, say
+        self._gate = Gate(access, options.http_allowed_host or ())
+        self._status = StatusLine(say, options.status_seconds)
+        errors = {"grpc": grpc_errors, "http": self._gate.errors}
+        self._metrics = Metrics(errors, lambda: self._status.tokens_per_second)
+        self._doors: list[_Door] = []
+        self.http_url: str | None = None
+        self._metrics_url: str | None = None
+
+    async def start(self, endpoint: Endpoint) -> None:
+        """Takes its ports on the host of gRPC's `endpoint`."""
+        options, host = self._options, "127.0.0.1" if endpoint.socket_path else endpoint.host
+        self._gate.allow_host(host)
+        if options.adapter_root is not None and options.http_port is None:
+            raise StartupError("--adapter-root is for the HTTP door. Give --http-port too.")
+        if options.http_port is not None:
+            door = self._http_door()
+            listener = Listener.open(Endpoint(host, options.http_port), self._tls, "--http-port")
+            self.http_url = await self._open(door, listener)
+        if options.metrics_port is not None:
+            where = Endpoint(host, options.metrics_port)
+            listener = Listener.open(where, self._tls, "--metrics-port")
+            self._metrics_url = await self._open(MetricsPort(self._gate, self._metrics), listener)
+
+    def serve(self, backend: Backend) -> Backend:
+        """Returns the backend that gRPC is to serve too."""
+        if self._options.log_prompts:
+            backend = cast("Backend", PromptLog(backend, self._say))
+        self._gate.open(backend)
+        self._status.start(backend)
+        if self.http_url:
+            self._say(f"HTTP on {self.http_url}")
+        if self._metrics_url:
+            self._say(f"Metrics on {self._metrics_url}/metrics")
+        return backend
+
+    async def stop(self, grace: float | None = None) -> None:
+        """Refuses new requests, and fails those that are still open after `grace` seconds."""
+        await self._gate.drain(grace or 0)
+        await asyncio.gather(self._status.stop(), *(door.stop() for door in self._doors))
+
+    async def _open(self, door: _Door, listener: Listener) -> str:
+        await door.start(listener)
+        self._doors.append(door)
+        return listener.url
+
+    def _http_door(self) -> _Door:
+        if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+            raise StartupError(
+                "--http-port needs FastAPI and uvicorn: pip install 'rollout-grpc[http]'."
+            )
+        from rollout_grpc.server.http.app import make_app
+        from rollout_grpc.server.http.door import HttpDoor
+
+        root = None
+        if (given := self._options.adapter_root) is not None:
+            root = Path(given).expanduser().resolve()
+            if not (given and root.is_dir()):
+                raise StartupError(f"--adapter-root is {given!r}, which is not a folder.")
+        return HttpDoor(make_app(self._gate, self._metrics, root), self._gate)

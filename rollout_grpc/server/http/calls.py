@@ -1,0 +1,215 @@
+"""One HTTP request as calls to the backend, and their results as one stream."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.generation import FinishReason, GenerateRequest, Sample
+from rollout_grpc.core.limits import MAX_SAMPLES
+from rollout_grpc.core.scoring import ScoredPosition, ScoreRequest
+from rollout_grpc.server.http.bodies import Addressed, Sampling
+from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.served import Served
+
+T = TypeVar("T")
+
+MAX_HELD_LOGPROBS = 1 << 22
+"""In one reply that is not streamed. Each costs some 300 bytes until it is sent."""
+_CANDIDATES_PER_LOGPROB = 8
+
+
+class Piece(NamedTuple):
+    """Part of the reply's `choice`. `scores` are the prompt's, if they were asked for."""
+
+    choice: int
+    sample: Sample
+    prompt: tuple[int, ...]
+    scores: Sequence[ScoredPosition]
+
+    @property
+    def size(self) -> int:
+        """About how many logprobs it stands for, the prompt's aside."""
+        sample = self.sample
+        tops = sum(len(top.token_ids) for top in sample.top_logprobs)
+        candidates = sum(map(len, sample.sampling_masks)) + len(sample.prompt_token_ids)
+        return len(sample.token_ids) + tops + candidates // _CANDIDATES_PER_LOGPROB
+
+
+class Call:
+    """Samples `n` choices for each prompt, and keeps the totals that end the reply."""
+
+    def __init__(self, served: Served, body: Addressed, sampling: Sampling, kind: str) -> None:
+        self._served, self._body, self._sampling = served, body, sampling
+        self.id = body.request_id or f"{kind}-{secrets.token_hex(12)}"
+        self._created = int(time.time())
+        self._prompt_tokens: dict[int, int] = {}
+        self._cached_tokens: dict[int, int] = {}
+        self._completion_tokens = 0
+        self._versions: set[int] = set()
+        self._score_versions: set[int] = set()
+
+    def head(self, kind: str) -> Json:
+        """The fields that every reply and every chunk has."""
+        fields = {"id": self.id, "object": kind, "created": self._created}
+        fields["model"] = self._body.model or self._served.facts.model
+        fields["policy_version"] = min(self._versions or self._score_versions, default=None)
+        if self._score_versions:
+            fields["prompt_policy_version"] = min(self._score_versions)
+        return fields
+
+    def usage(self) -> Json:
+        prompt_tokens = sum(self._prompt_tokens.values())
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }
+
+    async def pieces(
+        self,
+        prompts: Sequence[tuple[int, ...]],
+        *,
+        max_tokens: int | None,
+        score_k: int | None,
+        **fields: Any,
+    ) -> AsyncGenerator[Piece, None]:
+        """`fields` are those of a `GenerateRequest`. With a `score_k`, `max_tokens` may be 0."""
+        body, n = self._body, self._sampling.n
+        only_scores = max_tokens == 0 and score_k is not None
+        adapter = await self._served.adapter_for(body.model, may_come=body.min_policy_version > 0)
+        requests = [
+            GenerateRequest(
+                prompt_token_ids=prompt,
+                sampling=self._sampling.params(1 if only_scores else max_tokens),
+                n=n,
+                adapter=adapter,
+                min_policy_version=body.min_policy_version,
+                request_id=self.id,
+                **fields,
+            )
+            for prompt in prompts
+        ]
+        if score_k is not None:
+            _check_held(n * sum(map(len, prompts)) * (score_k + 1))
+        streams = [self._run(*numbered, score_k, only_scores) for numbered in enumerate(requests)]
+        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as merged:
+            async for piece in merged:
+                self._count(piece.choice // n, piece.sample)
+                yield piece
+
+    async def _run(
+        self, number: int, request: GenerateRequest, score_k: int | None, only_scores: bool
+    ) -> AsyncGenerator[Piece, None]:
+        prompt, first = request.prompt_token_ids, number * request.n
+        scores = () if score_k is None else await self._score(request, score_k)
+        if only_scores:
+            empty = Sample(
+                finish_reason=FinishReason.LENGTH,
+                prompt_tokens=len(prompt),
+                prompt_token_ids=prompt if request.return_prompt_token_ids else (),
+            )
+            for index in range(request.n):
+                yield Piece(first + index, empty, prompt, scores)
+            return
+        async with aclosing(self._served.backend.generate(request)) as samples:
+            async for sample in samples:
+                yield Piece(first + sample.index, sample, prompt, scores)
+
+    async def _score(self, request: GenerateRequest, k: int) -> list[ScoredPosition]:
+        positions: list[ScoredPosition] = []
+        if len(request.prompt_token_ids) == 1:
+            return positions
+        scoring = ScoreRequest(
+            token_ids=request.prompt_token_ids,
+            k=k,
+            temperature=request.sampling.temperature or 1.0,
+            min_policy_version=request.min_policy_version,
+            adapter=request.adapter,
+            request_id=request.request_id,
+        )
+        async with aclosing(self._served.backend.score(scoring)) as parts:
+            async for part in parts:
+                positions += part.positions
+                self._score_versions.add(part.policy_version)
+        return positions
+
+    def _count(self, prompt: int, sample: Sample) -> None:
+        self._completion_tokens += len(sample.token_ids)
+        self._versions.update(sample.policy_versions)
+        if sample.finish_reason:
+            self._prompt_tokens[prompt] = sample.prompt_tokens
+            cached = sample.cached_prompt_tokens
+            self._cached_tokens[prompt] = min(self._cached_tokens.get(prompt, cached), cached)
+
+
+def check_choices(prompts: int, n: int) -> None:
+    if prompts * max(n, 1) > MAX_SAMPLES:
+        raise InvalidRequestError(
+            f"The request asks for {prompts:,} prompts with n={n}, but one request takes at most "
+            f"{MAX_SAMPLES:,} choices. Make several."
+        )
+
+
+async def whole(pieces: AsyncGenerator[Piece, None]) -> list[Piece]:
+    """One piece for each choice, in their order."""
+    parts: dict[int, list[Piece]] = {}
+    size = 0
+    async with aclosing(pieces):
+        async for piece in pieces:
+            size += piece.size
+            _check_held(size)
+            parts.setdefault(piece.choice, []).append(piece)
+    return [_joined(parts[choice]) for choice in sorted(parts)]
+
+
+def _check_held(logprobs: int) -> None:
+    if logprobs > MAX_HELD_LOGPROBS:
+        raise InvalidRequestError(
+            f"The reply would hold at least {logprobs:,} logprobs, but the limit is "
+            f"{MAX_HELD_LOGPROBS:,}. Ask for less in one request, or use gRPC."
+        )
+
+
+def _joined(parts: list[Piece]) -> Piece:
+    samples = [part.sample for part in parts]
+    names = "token_ids", "logprobs", "policy_versions", "top_logprobs", "sampling_masks"
+    fields: dict[str, Any] = {
+        name: tuple(chain.from_iterable(getattr(sample, name) for sample in samples))
+        for name in (*names, "prompt_token_ids")
+    }
+    text = "".join(sample.text for sample in samples)
+    return parts[0]._replace(sample=replace(samples[-1], text=text, **fields))
+
+
+async def _merged(streams: list[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
+    """Reads no further ahead than one item of each stream, so that back pressure holds."""
+    results: asyncio.Queue[tuple[T] | Exception | None] = asyncio.Queue(1)
+
+    async def pump(stream: AsyncGenerator[T, None]) -> None:
+        try:
+            async with aclosing(stream):
+                async for item in stream:
+                    await results.put((item,))
+        except Exception as error:
+            await results.put(error)
+        else:
+            await results.put(None)
+
+    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
+    try:
+        for _ in pumps:
+            while result := await results.get():
+                if isinstance(result, Exception):
+                    raise result
+                yield result[0]
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.wait(pumps)

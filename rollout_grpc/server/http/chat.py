@@ -1,0 +1,119 @@
+"""Chat completions."""
+
+import asyncio
+from collections import Counter
+
+from fastapi import Response
+
+from rollout_grpc.core.generation import FinishReason
+from rollout_grpc.server.http import chat_prompt, logprobs, replies
+from rollout_grpc.server.http.bodies import ChatBody, unsupported
+from rollout_grpc.server.http.calls import Call, Piece
+from rollout_grpc.server.http.chat_parsing import MessageParser, response_template
+from rollout_grpc.server.http.choices import Choices
+from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.served import Provided, Served
+
+_LIFTED = "prompt_token_ids", "prompt_logprobs"
+_UNCONSTRAINED = "This server does not constrain what the model writes."
+
+
+async def chat(body: ChatBody, served: Provided) -> Response:
+    """OpenAI's chat completions, with vLLM's extensions."""
+    _check(body)
+    codec = served.backend.codec
+    (prompt, images), choices = await asyncio.to_thread(
+        lambda: (chat_prompt.render(body, codec), _ChatChoices(served, body))
+    )
+    if images and body.prompt_logprobs is not None:
+        raise unsupported("prompt_logprobs", "With images, score over gRPC.")
+    limits = [limit for limit in (body.max_completion_tokens, body.max_tokens) if limit is not None]
+    call = Call(served, body, body, "chatcmpl")
+    pieces = call.pieces(
+        [prompt],
+        max_tokens=min(limits, default=None),
+        score_k=body.prompt_logprobs,
+        images=images,
+        top_logprobs=body.top_logprobs,
+        return_prompt_token_ids=body.return_token_ids,
+        stream=body.stream,
+    )
+    if body.stream:
+        kind, options = "chat.completion.chunk", body.stream_options
+        return replies.as_events(call, kind, pieces, choices.shape, options, *_LIFTED)
+    return await replies.at_once(call, "chat.completion", pieces, choices.shape, *_LIFTED)
+
+
+def _check(body: ChatBody) -> None:
+    if body.top_logprobs and not body.logprobs:
+        raise Refusal("top_logprobs needs logprobs to be true.", field="top_logprobs")
+    if body.tool_choice not in ("auto", "none"):
+        raise unsupported("tool_choice", f'{_UNCONSTRAINED} Use "auto" or "none".')
+    for at, tool in enumerate(body.tools):
+        function = tool.get("function")
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise Refusal(f"tools[{at}] must be a function with a name.", field=f"tools[{at}]")
+        if function.get("strict"):
+            raise unsupported(f"tools[{at}].function.strict", f"{_UNCONSTRAINED} Set it to false.")
+
+
+class _ChatChoices(Choices):
+    def __init__(self, served: Served, body: ChatBody) -> None:
+        super().__init__(
+            served.speller,
+            body.prompt_logprobs,
+            with_ids=body.return_token_ids,
+            as_ids=body.return_tokens_as_token_ids,
+        )
+        self._body, self._tokenizer = body, served.backend.codec.tokenizer
+        with_tools = bool(body.tools) and body.tool_choice != "none"
+        self._template = response_template(served.backend.codec, with_tools=with_tools)
+        if with_tools and "tool_calls" not in (self._template or {}).get("fields", ()):
+            raise unsupported(
+                "tools",
+                "The model's tokenizer has no response_template that says how it calls them. "
+                'Save it with one, or set tool_choice to "none".',
+            )
+        self._parsers: dict[int, MessageParser | None] = {}
+        self._calls: Counter[int] = Counter()
+
+    def shape(self, piece: Piece) -> Json:
+        body, sample, choice = self._body, piece.sample, self.common(piece)
+        delta = self._delta(piece)
+        if calls := self._number(piece.choice, delta.pop("tool_calls", [])):
+            delta["tool_calls"] = calls
+        if self._calls[piece.choice] and sample.finish_reason is FinishReason.STOP:
+            choice["finish_reason"] = "tool_calls"
+        if body.logprobs:
+            choice["logprobs"] = logprobs.for_chat(sample, self.spell, self.speller)
+        if body.stream:
+            return choice | {"delta": delta}
+        return choice | {
+            "message": delta | {"content": delta["content"] or (None if calls else "")}
+        }
+
+    def _delta(self, piece: Piece) -> Json:
+        delta: Json = {}
+        if piece.choice not in self._parsers:
+            delta = {"role": "assistant", "content": ""}
+            self._parsers[piece.choice] = self._parser(piece)
+        parser = self._parsers[piece.choice]
+        if piece.sample.finish_reason:
+            del self._parsers[piece.choice]
+        return delta | (parser.delta(piece.sample) if parser else {"content": piece.sample.text})
+
+    def _parser(self, piece: Piece) -> MessageParser | None:
+        if self._template is None:
+            return None
+        stop = self._body.params(None).stop
+        return MessageParser(self._tokenizer, self._template, piece.prompt, self._body.tools, stop)
+
+    def _number(self, choice: int, calls: list[Json]) -> list[Json]:
+        earlier = self._calls[choice]
+        if not self._body.parallel_tool_calls:
+            calls = calls[: 1 - earlier]
+        self._calls[choice] += len(calls)
+        if not self._body.stream:
+            return calls
+        return [call | {"index": index} for index, call in enumerate(calls, earlier)]

@@ -1,0 +1,93 @@
+"""OpenAI's messages as the tokens and images of a prompt."""
+
+from __future__ import annotations
+
+import base64
+import inspect
+import json
+from typing import TYPE_CHECKING, Any
+
+from rollout_grpc.core.limits import MAX_MESSAGES
+from rollout_grpc.server.http.bodies import ChatBody, Message, ToolCall, unsupported
+from rollout_grpc.server.http.failures import Refusal
+
+if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
+    from rollout_grpc.model.text import TextCodec
+
+
+def render(body: ChatBody, codec: TextCodec) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
+    if len(body.messages) > MAX_MESSAGES:
+        raise Refusal(
+            f"There are {len(body.messages):,} messages, but the limit is {MAX_MESSAGES:,}.",
+            field="messages",
+        )
+    images: list[bytes] = []
+    chat = [_message(each, f"messages[{at}]", images) for at, each in enumerate(body.messages)]
+    options = _template_variables(body, codec)
+    if body.tools:
+        options["tools"] = body.tools
+    if body.continue_final_message:
+        options |= {"continue_final_message": True, "add_generation_prompt": False}
+    if body.add_generation_prompt is not None:
+        options["add_generation_prompt"] = body.add_generation_prompt
+    return codec.encode_chat(chat, **options), tuple(images)
+
+
+def _template_variables(body: ChatBody, codec: TextCodec) -> dict[str, Any]:
+    """A caller may set a template's variables, but not bring a template, which is a program."""
+    from transformers import PreTrainedTokenizerBase
+
+    functions = PreTrainedTokenizerBase.apply_chat_template, type(codec).encode_chat
+    for name in (name for each in functions for name in inspect.signature(each).parameters):
+        if name in body.chat_template_kwargs:
+            raise unsupported(f"chat_template_kwargs.{name}")
+    return dict(body.chat_template_kwargs)
+
+
+def _message(message: Message, where: str, images: list[bytes]) -> dict[str, Any]:
+    result = {name: v for name, v in (message.model_extra or {}).items() if v is not None}
+    for name in result.keys() & {"audio", "function_call"}:
+        raise unsupported(f"{where}.{name}")
+    result["role"] = "system" if message.role == "developer" else message.role
+    result["content"] = content = message.content or ""
+    if isinstance(content, list):
+        urls = {at: part.image_url.url for at, part in enumerate(content) if part.type != "text"}
+        images += [_image(url, f"{where}.content[{at}].image_url") for at, url in urls.items()]
+        parts = [
+            {"type": "image"} if at in urls else {"type": "text", "text": part.text}
+            for at, part in enumerate(content)
+        ]
+        result["content"] = parts if urls else "\n".join(part.text for part in content)
+    if message.tool_calls:
+        result["tool_calls"] = [
+            _tool_call(call, f"{where}.tool_calls[{at}].function.arguments")
+            for at, call in enumerate(message.tool_calls)
+        ]
+    return result
+
+
+def _image(url: str, where: str) -> bytes:
+    head, _, data = url.partition(",")
+    if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
+        raise Refusal(
+            f"{where} must be a data URL, as in data:image/png;base64,... "
+            "The server fetches nothing.",
+            field=where,
+        )
+    try:
+        return base64.b64decode("".join(data.split()), validate=True)
+    except ValueError as error:
+        raise Refusal(f"{where} is not valid base64: {error}.", field=where) from None
+
+
+def _tool_call(call: ToolCall, where: str) -> dict[str, Any]:
+    """OpenAI writes arguments as a string of JSON, and chat templates take the object."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+            json.dumps(arguments, ensure_ascii=False).encode()  # Half a surrogate pair is not text.
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"{where} is not valid JSON: {error}.", field=where) from None
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})

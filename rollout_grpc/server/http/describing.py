@@ -1,0 +1,75 @@
+"""The routes by which a client learns about the server."""
+
+from importlib.metadata import version as installed_version
+
+from fastapi import Request, Response
+
+from rollout_grpc.server import metrics
+from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.served import Provided
+
+VLLM_VERSION = "0.32.0"
+"""The release whose routes these follow. Clients decide by it what they may ask for."""
+_NO_LIMIT = 2**31 - 1
+
+
+async def health(served: Provided) -> Response:
+    """200 once the model is loaded, and 503 before that and while the server stops."""
+    return Response()
+
+
+async def prometheus(served: Provided) -> Response:
+    body = served.metrics.render(await served.backend.info())
+    return Response(body, media_type=metrics.CONTENT_TYPE)
+
+
+async def openapi(request: Request) -> Json:
+    return dict(request.app.openapi())
+
+
+async def version() -> Json:
+    return {"version": VLLM_VERSION, "rollout_grpc": installed_version("rollout-grpc")}
+
+
+async def models(served: Provided) -> Json:
+    """The served model, and then its adapters."""
+    info = await served.backend.info()
+    common = {"object": "model", "created": served.since, "owned_by": "rollout-grpc"}
+    common["max_model_len"] = info.max_model_len
+    cards = [{"id": info.model, "parent": None, "policy_version": info.policy_version}]
+    for adapter in info.adapters:
+        cards += [
+            {"id": adapter.name, "parent": info.model, "policy_version": adapter.policy_version}
+        ]
+    return {"object": "list", "data": [card | common for card in cards]}
+
+
+async def model(name: str, served: Provided) -> Json:
+    wanted = await served.adapter_for(name, may_come=False) or served.facts.model
+    cards = {card["id"]: card for card in (await models(served))["data"]}
+    return dict(cards.get(wanted, {}))
+
+
+async def server_info(served: Provided) -> Json:
+    """The parts of vLLM's configuration that clients ask for."""
+    info = served.facts
+    loads_adapters = served.adapter_root is not None
+    lora = {"max_lora_rank": _NO_LIMIT, "max_loras": _NO_LIMIT} if loads_adapters else None
+    return {
+        "instance_id": info.instance_id,
+        "vllm_config": {
+            "model_config": {
+                "model": info.model,
+                "dtype": f"torch.{info.dtype}",
+                "max_model_len": info.max_model_len,
+                "logprobs_mode": "processed_logprobs",
+                "return_sampling_mask": True,
+            },
+            "lora_config": lora,
+            # An adapter reaches every replica, which is what clients want to know from it.
+            "parallel_config": {"data_parallel_size": 1},
+            # With None, TRL would tell its user to restart vLLM. This way it goes on to the NCCL
+            # routes, whose answer names the way out.
+            "weight_transfer_config": {"backend": "grpc"},
+        },
+    }

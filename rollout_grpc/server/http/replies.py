@@ -1,0 +1,98 @@
+"""A call's pieces as one JSON reply, or as server-sent events."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from rollout_grpc.server.http.bodies import StreamOptions
+from rollout_grpc.server.http.calls import Call, Piece, whole
+from rollout_grpc.server.http.logprobs import Json
+
+Shape = Callable[[Piece], Json]
+"""Makes a choice, or the next part of one. It may run on any thread."""
+
+# Shaping fewer logprobs than this costs less than a hop to another thread.
+_INLINE_SIZE = 64
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+async def at_once(
+    call: Call, kind: str, pieces: AsyncGenerator[Piece, None], shape: Shape, *lifted: str
+) -> Response:
+    """The `lifted` fields of a choice are the same for all, and go on the reply itself."""
+    choices = await whole(pieces)
+
+    def write() -> bytes:
+        # One at a time, since the encoder holds the interpreter's lock until it is done.
+        head, encoded = call.head(kind) | {"usage": call.usage()}, []
+        for piece in choices:
+            choice = shape(piece)
+            head |= _lift(choice, lifted)
+            encoded.append(_encode(choice))
+        return b'%s,"choices":[%s]}' % (_encode(head)[:-1], b",".join(encoded))
+
+    return Response(await asyncio.to_thread(write), media_type="application/json")
+
+
+def as_events(
+    call: Call,
+    kind: str,
+    pieces: AsyncGenerator[Piece, None],
+    shape: Shape,
+    options: StreamOptions,
+    *lifted: str,
+) -> Response:
+    def write(head: Json, piece: Piece) -> bytes:
+        choice = shape(piece)
+        return _encode(head | _lift(choice, lifted) | {"choices": [choice]})
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        begun: set[int] = set()
+        async with aclosing(pieces):
+            async for piece in pieces:
+                if piece.choice in begun and piece.size <= _INLINE_SIZE:
+                    yield write(call.head(kind), piece)
+                else:
+                    begun.add(piece.choice)
+                    yield await asyncio.to_thread(write, call.head(kind), piece)
+        if options.include_usage:
+            yield _encode(call.head(kind) | {"choices": [], "usage": call.usage()})
+        yield b"[DONE]"
+
+    return _Events(events())
+
+
+class _Events(Response):
+    """Unlike Starlette's stream, it closes its source when cancelled, and it holds its status back
+    until the first event, so that a refused request gets its 4xx."""
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        super().__init__()
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+        async with aclosing(self._events) as events:
+            async for event in events:
+                if not started:
+                    started = True
+                    head = {"status": 200, "headers": _EVENT_HEADERS}
+                    await send({"type": "http.response.start", **head})
+                body = b"data: %s\n\n" % event
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                # Pieces that wait in a queue never suspend this task, and would starve others.
+                await asyncio.sleep(0)
+        await send({"type": "http.response.body", "body": b""})
+
+
+def _lift(choice: Json, names: tuple[str, ...]) -> Json:
+    return {name: choice.pop(name) for name in names if name in choice}
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()

@@ -1,0 +1,108 @@
+"""vLLM's routes for changing what the server does."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import Query
+
+from rollout_grpc.core.catalog import quoted
+from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
+from rollout_grpc.core.errors import PermissionDeniedError, PreconditionError
+from rollout_grpc.server.http.bodies import AbortBody, AdapterFolder, AdapterName
+from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.served import Provided
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+async def pause(
+    served: Provided,
+    mode: Literal["abort", "keep"] = "abort",
+    clear_cache: bool = True,
+    lease_seconds: float = DEFAULT_LEASE_SECONDS,
+) -> Json:
+    """Pauses until /resume, or until the lease runs out. The defaults are vLLM's."""
+    await served.backend.pause(lease_seconds)
+    if mode == "abort":
+        await served.backend.abort(None)
+    if clear_cache:
+        await served.backend.reset_prefix_cache()
+    return {"status": "paused"}
+
+
+async def resume(served: Provided) -> Json:
+    await served.backend.resume()
+    return {"status": "resumed"}
+
+
+async def abort_requests(body: AbortBody, served: Provided) -> Json:
+    """Without `request_ids`, it aborts all."""
+    chosen = [None] if body.request_ids is None else body.request_ids
+    return {"aborted": sum([await served.backend.abort(each) for each in chosen])}
+
+
+async def sleep(served: Provided, level: Annotated[int, Query(ge=1, le=2)] = 1) -> Json:
+    await served.backend.sleep(SleepLevel(level))
+    return {"status": "asleep"}
+
+
+async def wake_up(served: Provided) -> Json:
+    await served.backend.wake()
+    return {"status": "awake"}
+
+
+async def reset_prefix_cache(served: Provided) -> Json:
+    await served.backend.reset_prefix_cache()
+    return {"success": True}
+
+
+async def load_lora_adapter(body: AdapterFolder, served: Provided) -> Json:
+    """Loads a PEFT folder from under --adapter-root, in place of any adapter of that name."""
+    from rollout_grpc.server.adapter_folders import load_adapter_folder
+
+    if served.adapter_root is None:
+        raise PreconditionError(
+            "This server loads no adapter by path. Start it with --adapter-root FOLDER, or send "
+            "the adapter over gRPC."
+        )
+    if body.lora_name.rstrip("/") == served.facts.model.rstrip("/"):
+        raise Refusal("lora_name is the served model's own name. Take another.", field="lora_name")
+    folder = await asyncio.to_thread(_confined, served.adapter_root, body.lora_path)
+    update = await load_adapter_folder(served.backend.weights, body.lora_name, folder)
+    return {"lora_name": body.lora_name, "policy_version": update.policy_version}
+
+
+async def unload_lora_adapter(body: AdapterName, served: Provided) -> Json:
+    name = await served.adapter_for(body.lora_name, may_come=False)
+    await served.backend.unload_adapter(name or body.lora_name)
+    return {"lora_name": body.lora_name}
+
+
+async def nccl() -> None:
+    """Always an error: weights arrive over gRPC."""
+    raise PreconditionError(
+        "This is a rollout-grpc server, which takes weights over gRPC and not over NCCL. Import "
+        "your trainer and its config from rollout_client.trl in place of trl, or call "
+        "RolloutClient.push_weights."
+    )
+
+
+def _confined(root: Path, given: str) -> Path:
+    """The answer is the same whether or not a path outside exists."""
+    try:
+        folder = Path(os.path.realpath(root / given))
+        paths = [folder, *(Path(os.path.realpath(folder / name)) for name in _ADAPTER_FILES)]
+    except (ValueError, OSError):
+        raise Refusal(f"lora_path {quoted(given)} is not a path.", field="lora_path") from None
+    if not all(path.is_relative_to(root) for path in paths):
+        raise PermissionDeniedError(
+            f"lora_path {quoted(given)} leads out of --adapter-root. Put the adapter's files "
+            "under that folder."
+        )
+    for name, path in zip(_ADAPTER_FILES, paths[1:], strict=True):
+        if not os.path.isfile(path):
+            raise Refusal(f"lora_path {quoted(given)} has no {name}.", field="lora_path")
+    return folder

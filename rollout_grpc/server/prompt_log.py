@@ -1,0 +1,35 @@
+"""Logs prompts, for an operator who asks for that."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncGenerator, Callable
+from typing import TYPE_CHECKING, Any
+
+from rollout_grpc.core.generation import GenerateRequest, Sample
+from rollout_grpc.core.scoring import ScoreRequest, Scores
+
+if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
+    from rollout_grpc.engine.backend import Backend
+
+
+class PromptLog:
+    """Stands for the backend. A prompt is written as JSON, so that it cannot forge a line."""
+
+    def __init__(self, backend: Backend, say: Callable[[str], None]) -> None:
+        self._backend, self._say = backend, say
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
+        chat = [{"role": message.role, "content": message.content} for message in request.messages]
+        self._write("Generate", request, request.prompt or chat or request.prompt_token_ids)
+        return self._backend.generate(request)
+
+    def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
+        self._write("Score", request, request.token_ids)
+        return self._backend.score(request)
+
+    def _write(self, kind: str, request: GenerateRequest | ScoreRequest, prompt: object) -> None:
+        self._say(f"{kind} {json.dumps({'request_id': request.request_id, 'prompt': prompt})}")
