@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from rollout_grpc.core.checks import check_token_ids
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest, Resumption
+from rollout_grpc.core.limits import check_group
 from rollout_grpc.core.scoring import ScoreRequest
-from rollout_grpc.engine.jobs import SampleJob, ScoreJob
+from rollout_grpc.engine.jobs import Prompt, SampleJob, ScoreJob
 from rollout_grpc.engine.mailbox import Outbox
+from rollout_grpc.model.image_reader import ImageReader
 from rollout_grpc.model.text import TextCodec
-
-MAX_SAMPLES = 4096
 
 
 @dataclass(frozen=True)
@@ -20,31 +20,38 @@ class Admission:
     vocab_size: int
     max_model_len: int
     end_of_sequence_ids: frozenset[int]
+    images: ImageReader | str
+    """What reads them, or why they are refused."""
+    routing_refusal: str
 
     def sample_jobs(self, request: GenerateRequest, outbox: Outbox) -> list[SampleJob]:
         params = request.sampling
-        if request.n > MAX_SAMPLES:
-            raise InvalidRequestError(
-                f"n is {request.n}, but one call takes at most {MAX_SAMPLES}. Make several calls."
-            )
         self._check_count("top_logprobs", request.top_logprobs)
         check_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
-        prompt = request.prompt_token_ids or self.codec.encode(request)
-        if not prompt:
+        if request.return_routed_experts and self.routing_refusal:
+            raise InvalidRequestError(f"{self.routing_refusal} Leave return_routed_experts out.")
+        prompt = self._prompt(request)
+        length = len(prompt.token_ids)
+        if not length:
             raise InvalidRequestError("The prompt has 0 tokens, and needs at least 1.")
-        if len(prompt) >= self.max_model_len:
+        if length >= self.max_model_len:
             raise InvalidRequestError(
-                f"The prompt has {len(prompt)} tokens, but the context holds {self.max_model_len}, "
-                "completion included. Shorten it, or raise --max-model-len."
+                f"The prompt has {length} tokens{_with_images(prompt)}, but the context holds "
+                f"{self.max_model_len}, completion included. Shorten it, or raise --max-model-len."
             )
-        check_token_ids("The prompt", prompt, self.vocab_size)
+        check_group(request.n, length)
+        check_token_ids("The prompt", prompt.token_ids, self.vocab_size)
         for completion in request.script:
             check_token_ids("The script", completion, self.vocab_size)
+        if request.return_routed_experts:
+            # Only the slots that such requests filled have their routes, so they keep apart.
+            first, *others = prompt.keys or prompt.token_ids[:1]
+            prompt = prompt._replace(keys=(~first, *others))
 
         stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
             stop_token_ids |= self.end_of_sequence_ids
-        max_length = len(prompt) + (params.max_tokens or self.max_model_len)
+        max_length = length + (params.max_tokens or self.max_model_len)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         return [
             SampleJob(
@@ -61,17 +68,63 @@ class Admission:
         ]
 
     def score_job(self, request: ScoreRequest, outbox: Outbox) -> ScoreJob:
-        if len(request.token_ids) > self.max_model_len:
-            raise InvalidRequestError(
-                f"token_ids has {len(request.token_ids)} tokens, but the context holds "
-                f"{self.max_model_len}. Shorten it, or raise --max-model-len."
-            )
         check_token_ids("token_ids", request.token_ids, self.vocab_size)
         self._check_count("k", request.k)
-        return ScoreJob(request, outbox)
+        prompt = Prompt(request.token_ids)
+        if request.images:
+            reader, start = self._reader(), request.start
+            images = reader.read(request.images)
+            try:
+                head, placed = reader.place_in(request.token_ids[:start], images)
+            except InvalidRequestError as error:
+                where = f"Images must stand before start, which is {start}."
+                raise InvalidRequestError(f"{where} {error}") from None
+            prompt = Prompt(head + request.token_ids[start:], placed, placed.keys(head))
+        if len(prompt.token_ids) > self.max_model_len:
+            raise InvalidRequestError(
+                f"token_ids has {len(prompt.token_ids)} tokens{_with_images(prompt)}, but the "
+                f"context holds {self.max_model_len}. Shorten it, or raise --max-model-len."
+            )
+        return ScoreJob(request, outbox, prompt)
+
+    def _prompt(self, request: GenerateRequest) -> Prompt:
+        given = request.prompt_token_ids
+        self._check_text(len(request.prompt) + sum(len(m.content) for m in request.messages))
+        if request.images:
+            reader = self._reader()
+            images = reader.read(request.images)
+            token_ids = given or self.codec.encode(request, lambda t: reader.surround(t, images))
+            token_ids, placed = reader.place_in(token_ids, images, surround=bool(given))
+            return Prompt(token_ids, placed, placed.keys(token_ids))
+        token_ids = given or self.codec.encode(request)
+        # Among ids it may be a token that the model sampled in an earlier turn.
+        if not given and isinstance(self.images, ImageReader) and self.images.place in token_ids:
+            raise InvalidRequestError(
+                f"The prompt has a place for an image, {self.images.place_text}, "
+                "but the request has no images."
+            )
+        return Prompt(token_ids)
+
+    def _reader(self) -> ImageReader:
+        if isinstance(self.images, str):
+            raise InvalidRequestError(self.images)
+        return self.images
+
+    def _check_text(self, characters: int) -> None:
+        """Tokenising a text that is far too long would take seconds, and gigabytes."""
+        per_token = characters / self.max_model_len
+        if per_token > 16 and per_token > self.codec.longest_token:
+            raise InvalidRequestError(
+                f"The prompt has {characters} characters, which is more than the context's "
+                f"{self.max_model_len} tokens can hold. Shorten it, or raise --max-model-len."
+            )
 
     def _check_count(self, name: str, count: int) -> None:
         if count > self.vocab_size:
             raise InvalidRequestError(
                 f"{name} is {count}, but the vocabulary has only {self.vocab_size} tokens."
             )
+
+
+def _with_images(prompt: Prompt) -> str:
+    return " with its images" if prompt.images else ""

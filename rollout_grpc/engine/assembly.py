@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.weights import DType
@@ -13,17 +14,22 @@ from rollout_grpc.engine.engine import Engine
 from rollout_grpc.engine.jobs import Job
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.cache import free_memory
+from rollout_grpc.model.conventions import stated_context
 from rollout_grpc.model.devices import fast_dtype, pick_device
 from rollout_grpc.model.loading import Checkpoint, end_of_sequence_ids
-from rollout_grpc.model.selection import check_config, choose_runner
-from rollout_grpc.model.text import TextCodec
+from rollout_grpc.model.runner import Runner
+from rollout_grpc.model.selection import FLAT, Choice, Wishes, choose_runner
+from rollout_grpc.model.text import NO_VISION, TextCodec
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.scheduling.slots import SlotPool
 from rollout_grpc.weights.store import WeightStore
 
+Progress = Callable[[str], None]
+
 # The rest is left to a staged update, to activations, and to a trainer on the same machine.
 _CACHE_SHARE = 0.25
 _MAX_DEFAULT_CACHE_TOKENS = 1 << 21
+_UNSTATED_CONTEXT = 32_768
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,26 @@ class Assembly:
     store: WeightStore
     dtype: DType
     description: str
-    runner: str = "flat"
-    runner_reason: str = ""
-    accepts_images: bool = False
+    runner: str
+    runner_reason: str
+    accepts_images: bool
 
 
-def assemble(options: EngineOptions, progress: Callable[[str], None]) -> Assembly:
+@dataclass(frozen=True)
+class Hooks:
+    """Where an engine that shares its machine or its model departs from a lone one."""
+
+    load_options: Callable[[PreTrainedConfig], dict[str, Any]] = lambda _: {}
+    """For `from_pretrained`. If there are any, they place the weights."""
+    store: Callable[[PreTrainedModel], WeightStore] = WeightStore
+    runner: Callable[[Runner], Runner] = lambda runner: runner
+    memory_share: float = 1.0
+
+
+_ALONE = Hooks()
+
+
+def assemble(options: EngineOptions, progress: Progress, hooks: Hooks = _ALONE) -> Assembly:
     """Call it on the thread that will run the engine, with gradients off.
 
     OpenMP keeps one team per calling thread, and a second team makes both sleep at every barrier.
@@ -50,25 +70,33 @@ def assemble(options: EngineOptions, progress: Callable[[str], None]) -> Assembl
         raise StartupError(f"--deterministic holds on a CPU only, and the device is {device}.")
     dtype = fast_dtype(device) if options.dtype is None else getattr(torch, options.dtype)
     served_dtype = DType(str(dtype).removeprefix("torch."))
-    checkpoint = Checkpoint(options.model)
-    check_config(checkpoint.config)
+    checkpoint = Checkpoint(options.model, trust_remote_code=options.trust_remote_code)
     context = _context_length(checkpoint.config, options)
 
     progress(f"Loading the weights as {served_dtype} on {device}")
-    model = checkpoint.load_model(dtype, device)
-    tokenizer = checkpoint.load_tokenizer()
-    if tokenizer is None:
+    model = checkpoint.load_model(dtype, device, **hooks.load_options(checkpoint.config))
+    codec, images = checkpoint.load_codec()
+    if codec.tokenizer is None:
         progress(
             "The folder has no tokenizer: prompts must be token ids, and replies have no text."
         )
-    store = WeightStore(model)
+    if isinstance(images, str) and images != NO_VISION:
+        progress(images)
+    store = hooks.store(model)
 
     progress("Choosing kernels, and checking them against the model's own forward pass")
-    runner = choose_runner(
-        model, portable=options.portable, deterministic=options.deterministic, progress=progress
+    wishes = Wishes(
+        runner=options.runner,
+        context=context,
+        max_step_tokens=options.max_step_tokens,
+        portable=options.portable,
+        deterministic=options.deterministic,
     )
-    affordable = int(free_memory(device) * _CACHE_SHARE) // runner.bytes_per_token
-    capacity = options.kv_cache_tokens or max(2, min(affordable, _MAX_DEFAULT_CACHE_TOKENS))
+    choice = choose_runner(model, images, wishes, progress)
+    runner = hooks.runner(choice.runner)
+    room = int(free_memory(device) * _CACHE_SHARE * hooks.memory_share)
+    scheduler = _scheduler(runner, choice, room, options, progress)
+    capacity = scheduler.pool.capacity
     if capacity < context:
         if options.max_model_len:
             raise StartupError(
@@ -84,33 +112,69 @@ def assemble(options: EngineOptions, progress: Callable[[str], None]) -> Assembl
             f"There is no room for a cache of {capacity} tokens. Lower --kv-cache-tokens."
         ) from error
 
-    alone = options.deterministic and not runner.batch_invariant
-    if alone:
-        progress("No batch-invariant kernels fit here, so --deterministic runs one token per step.")
-    scheduler: Scheduler[Job] = Scheduler(
-        SlotPool(capacity),
-        max_sequences=options.max_sequences,
-        max_step_tokens=1 if alone else options.max_step_tokens,
-        max_step_logits=max(options.max_sequences, 128),
-    )
     admission = Admission(
-        TextCodec(tokenizer),
-        checkpoint.config.get_text_config().vocab_size,
+        codec,
+        checkpoint.config.get_text_config(decoder=True).vocab_size,
         context,
-        end_of_sequence_ids(model, tokenizer),
+        end_of_sequence_ids(model, codec.tokenizer),
+        choice.images,
+        choice.routing_refusal,
     )
     description = (
-        f"{served_dtype} on {device}, {torch.get_num_threads()} threads; {runner.summary}; "
+        f"{served_dtype} on {device}, {torch.get_num_threads()} threads; "
+        f"{choice.name} runner, since {choice.reason}; {runner.summary}; "
         f"context {context:,} tokens; cache up to {capacity:,} tokens "
         f"({capacity * runner.bytes_per_token / 1e9:.2f} GB)"
     )
-    return Assembly(Engine(runner, scheduler), admission, store, served_dtype, description)
+    return Assembly(
+        Engine(runner, scheduler),
+        admission,
+        store,
+        served_dtype,
+        description,
+        runner=choice.name,
+        runner_reason=choice.reason,
+        accepts_images=not isinstance(choice.images, str),
+    )
+
+
+def load_codec(options: EngineOptions) -> TextCodec:
+    """For a front door whose engines are elsewhere. It reads no weights."""
+    return Checkpoint(options.model, trust_remote_code=options.trust_remote_code).load_codec()[0]
+
+
+def _scheduler(
+    runner: Runner, choice: Choice, room: int, options: EngineOptions, progress: Progress
+) -> Scheduler[Job]:
+    """One that keeps the cache within `room` bytes, unless the operator has set its size."""
+    sequences = options.max_sequences
+    if choice.bytes_per_sequence * sequences > room // 2:
+        sequences = max(1, room // 2 // choice.bytes_per_sequence)
+        progress(
+            f"Memory holds the recurrent state of {sequences} sequences, so no more run at once."
+        )
+    affordable = (room - sequences * choice.bytes_per_sequence) // runner.bytes_per_token
+    capacity = options.kv_cache_tokens or max(2, min(affordable, _MAX_DEFAULT_CACHE_TOKENS))
+    alone = options.deterministic and not runner.batch_invariant
+    if alone:
+        progress("No batch-invariant kernels fit here, so --deterministic runs one token per step.")
+    flat = choice.name == FLAT
+    # The native runner leaves no running sequence out of a step, since that costs a copy.
+    step_tokens = options.max_step_tokens + (0 if flat else sequences)
+    return Scheduler(
+        SlotPool(capacity),
+        max_sequences=sequences,
+        max_step_tokens=1 if alone else step_tokens,
+        max_step_logits=max(options.max_sequences, 128),
+        share_prefixes=flat,
+        on_reset=runner.forget,
+    )
 
 
 def _context_length(config: PreTrainedConfig, options: EngineOptions) -> int:
-    limit: int = config.get_text_config().max_position_embeddings
-    if options.max_model_len and options.max_model_len > limit:
+    limit = stated_context(config)
+    if limit and options.max_model_len and options.max_model_len > limit:
         raise StartupError(
             f"--max-model-len is {options.max_model_len}, but the model has {limit} positions."
         )
-    return options.max_model_len or limit
+    return options.max_model_len or limit or _UNSTATED_CONTEXT

@@ -67,6 +67,8 @@ class Executor:
 
     def _advance(self, job: Job, advance: Callable[[int], None]) -> None:
         first, before = not job.started, job.logits_from
+        if first:
+            job.cached_tokens += job.context.borrowed_tokens
         try:
             advance(self._policies[job.namespace].version)
             # A caller that has its last piece must find the load and the counters settled.

@@ -1,6 +1,7 @@
 """The two kinds of sequence that the engine runs, and the results that they build up."""
 
 import time
+from typing import NamedTuple
 
 import torch
 
@@ -8,7 +9,9 @@ from rollout_grpc.core.errors import ConflictError, ServerError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption, Sample
 from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.engine.mailbox import CAPACITY, Outbox
+from rollout_grpc.model.places import PlacedImages
 from rollout_grpc.model.randomness import uniforms
+from rollout_grpc.model.routing import Routing
 from rollout_grpc.model.runner import Context
 from rollout_grpc.model.sampling import Draw, DrawRequest
 from rollout_grpc.model.scoring import score
@@ -16,7 +19,24 @@ from rollout_grpc.model.text import TextStream
 from rollout_grpc.scheduling.sequence import Sequence
 
 
-class SampleJob(Sequence):
+class Prompt(NamedTuple):
+    """As the model reads it."""
+
+    token_ids: tuple[int, ...]
+    images: PlacedImages | None = None
+    keys: tuple[int, ...] = ()
+    """What the prefix cache knows its first tokens by, if not by their ids."""
+
+
+class _Job(Sequence):
+    context: Context
+
+    def release(self) -> None:
+        super().release()
+        self.context.state = None
+
+
+class SampleJob(_Job):
     """One of a request's `n` samples."""
 
     def __init__(
@@ -24,24 +44,26 @@ class SampleJob(Sequence):
         request: GenerateRequest,
         outbox: Outbox,
         *,
-        prompt: tuple[int, ...],
+        prompt: Prompt,
         sample: Resumption,
         seed: int,
         max_length: int,
         stop_token_ids: frozenset[int],
         text: TextStream,
     ) -> None:
-        tokens = prompt + sample.token_ids
-        super().__init__(tokens, len(tokens) - 1, request.adapter)
+        tokens = prompt.token_ids + sample.token_ids
+        super().__init__(tokens, len(tokens) - 1, request.adapter, prompt.keys)
         self.request, self.outbox = request, outbox
-        self.context = Context(self.token_ids)
+        self.context = Context(self.token_ids, images=prompt.images)
+        if request.return_routed_experts:
+            self.context.routing = Routing(known=len(tokens) - 1 if sample.token_ids else 0)
         self.arrived = time.monotonic()
-        self.prompt_tokens = len(prompt)
+        self.prompt_tokens = len(prompt.token_ids)
         self.finish_reason: FinishReason | None = None
         self._index, self._seed = sample.index, seed
         self._max_length, self._stop_token_ids = max_length, stop_token_ids
         self._script = request.script[sample.index] if request.script else None
-        self._unsent_prompt = prompt if request.return_prompt_token_ids else ()
+        self._unsent_prompt = prompt.token_ids if request.return_prompt_token_ids else ()
         self._text = text
         self._draws: list[Draw] = []
         self._versions: list[int] = []
@@ -85,7 +107,9 @@ class SampleJob(Sequence):
 
     def publish(self) -> None:
         """Delivers a piece if one is due. A very large sample leaves in pieces, asked or not."""
-        if not (self.done or self.request.stream or self._numbers > CAPACITY // 8):
+        routing = self.context.routing
+        numbers = self._numbers + (routing.untaken_numbers if routing else 0)
+        if not (self.done or self.request.stream or numbers > CAPACITY // 8):
             return
         draws, request = self._draws, self.request
         piece = Sample(
@@ -100,8 +124,9 @@ class SampleJob(Sequence):
             prompt_tokens=self.prompt_tokens if self.done else 0,
             cached_prompt_tokens=min(self.cached_tokens, self.prompt_tokens) if self.done else 0,
             prompt_token_ids=self._unsent_prompt,
+            routed_experts=routing.take() if routing else (),
         )
-        self.outbox.deliver(piece, self._numbers)
+        self.outbox.deliver(piece, numbers)
         self._draws, self._versions, self._numbers, self._unsent_prompt = [], [], 0, ()
 
     def abort(self) -> None:
@@ -109,11 +134,13 @@ class SampleJob(Sequence):
         self.publish()
 
 
-class ScoreJob(Sequence):
-    def __init__(self, request: ScoreRequest, outbox: Outbox) -> None:
-        super().__init__(request.token_ids[:-1], request.start - 1, request.adapter)
+class ScoreJob(_Job):
+    def __init__(self, request: ScoreRequest, outbox: Outbox, prompt: Prompt) -> None:
+        start = request.start + len(prompt.token_ids) - len(request.token_ids)
+        super().__init__(prompt.token_ids[:-1], start - 1, request.adapter, prompt.keys)
         self.request, self.outbox = request, outbox
-        self.context = Context(self.token_ids)
+        # With the last token, as a trainer reads it: the length can decide the rotary frequencies.
+        self.context = Context(list(prompt.token_ids), images=prompt.images)
         self.prompt_tokens = len(self.token_ids)
         self._scores: Scores | None = None
 
@@ -124,7 +151,7 @@ class ScoreJob(Sequence):
     def advance(self, logits: torch.Tensor, policy_version: int) -> None:
         """Scores the next `len(logits)` positions."""
         request, first = self.request, self.logits_from + 1
-        targets = request.token_ids[first : first + len(logits)]
+        targets = self.context.token_ids[first : first + len(logits)]
         positions = score(logits, targets, request.k, request.temperature)
         if positions is None:
             raise _not_finite(self.logits_from + len(logits) - 1, policy_version)

@@ -8,6 +8,8 @@ import torch
 
 from rollout_grpc.core.plan import Span
 from rollout_grpc.model.lora import Lora
+from rollout_grpc.model.places import PlacedImages
+from rollout_grpc.model.routing import Routing
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +19,13 @@ class Context:
     token_ids: list[int]
     """The whole sequence so far."""
     lora: Lora | None = None
+    images: PlacedImages | None = None
+    routing: Routing | None = None
+    """If given, the runner adds to it whenever it returns logits for the sequence."""
+    state: object = None
+    """The runner's. Whoever takes the sequence's slots away drops it."""
+    borrowed_tokens: int = 0
+    """How many tokens the runner took from an identical sequence, beyond shared slots."""
 
 
 class Runner(Protocol):
@@ -34,6 +43,9 @@ class Runner(Protocol):
 
     def allocate(self, slots: int) -> None:
         """Replaces the cache with an empty one, and frees the old one's memory."""
+
+    def forget(self) -> None:
+        """Drops what it computed for later sequences to use, since the weights may have changed."""
 
     def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
         """Fills the spans' slots. Returns the `[rows, vocabulary]` logits that they ask for."""

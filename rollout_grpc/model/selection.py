@@ -1,88 +1,155 @@
 """Chooses how to run a model, and refuses one that would not be served exactly."""
 
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
-import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
-from rollout_grpc.core.plan import Span
+from rollout_grpc.model.cohorts import Batching
+from rollout_grpc.model.conventions import use_attention
 from rollout_grpc.model.flat_runner import FlatRunner
-from rollout_grpc.model.runner import Context, Runner
+from rollout_grpc.model.image_reader import ImageReader
+from rollout_grpc.model.image_trial import ImageTrial
+from rollout_grpc.model.native_runner import Manner, NativeRunner
+from rollout_grpc.model.probing import flat_obstacle, reads_cache_length
+from rollout_grpc.model.routing import RouteRecorder
+from rollout_grpc.model.runner import Runner
+from rollout_grpc.model.trial import Trial
 from rollout_grpc.model.tuning import Tuning, tune
+from rollout_grpc.model.vision import Vision
 
-_FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")
+FLAT, NATIVE = "flat", "native"
+_FLAT_FITS = "only attention mixes its tokens, and a flat batch reproduces its logits"
+_FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward pass"
 
 
-def check_config(config: PreTrainedConfig) -> None:
-    """Refuses what a short comparison could miss, because it shows only in long sequences."""
-    if config.model_type not in _FAMILIES:
-        raise StartupError(
-            f"A {config.model_type!r} model cannot be served exactly. "
-            f"The families that can are {', '.join(_FAMILIES)}."
-        )
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
-    if "dynamic" in rope or rope == "longrope":
-        raise StartupError(
-            f"A model with {rope!r} rotary scaling cannot be served exactly: "
-            "one sequence's length would change the positions of its whole batch."
-        )
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    runner: str | None
+    context: int
+    max_step_tokens: int
+    portable: bool
+    deterministic: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    runner: Runner
+    name: str
+    reason: str
+    images: ImageReader | str
+    """What reads them, or why the model gets none."""
+    routing_refusal: str
+    bytes_per_sequence: int = 0
 
 
 def choose_runner(
-    model: PreTrainedModel, *, portable: bool, deterministic: bool, progress: Callable[[str], None]
-) -> Runner:
+    model: PreTrainedModel,
+    images: ImageReader | str,
+    wishes: Wishes,
+    progress: Callable[[str], None],
+) -> Choice:
     """The fastest runner that reproduces the model's own forward pass."""
-    trial = _Trial(model)
-    if not portable:
-        tuning = tune(model, deterministic=deterministic)
-        runner = FlatRunner(model, tuning)
-        if trial.passes(runner):
-            return runner
-        progress("The tuned routes do not reproduce this model's logits; using the portable ones.")
-        tuning.undo()
-    runner = FlatRunner(model, Tuning())
-    if not trial.passes(runner):
+    if wishes.runner not in (None, FLAT, NATIVE):
+        raise StartupError(f"The runner is {wishes.runner!r}, but must be {FLAT} or {NATIVE}.")
+    return _Selection(model, images, wishes, progress).choose()
+
+
+class _Selection:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        images: ImageReader | str,
+        wishes: Wishes,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._model, self._images, self._wishes, self._progress = model, images, wishes, progress
+        self._trial = Trial(model)
+        self._recorder = RouteRecorder(model)
+        self._vision: Vision | None = None
+        self._image_trial: ImageTrial | None = None
+        if isinstance(images, ImageReader):
+            try:
+                self._vision = Vision(model, images)
+                self._image_trial = ImageTrial(model, self._vision)
+            except Exception as error:  # Processors and vision towers share no base class.
+                self._refuse_images(" ".join(str(error).split())[:300])
+
+    def choose(self) -> Choice:
+        if self._wishes.runner == NATIVE:
+            return self._native("--runner asks for it")
+        forced = self._wishes.runner == FLAT
+        if type(self._model).__module__.startswith("transformers_modules") and not forced:
+            return self._native("its code comes with the checkpoint")
+        obstacle = flat_obstacle(self._model, self._wishes.context)
+        if not obstacle and self._image_trial and self._image_trial.flat_obstacle:
+            if not forced:
+                return self._native(self._image_trial.flat_obstacle)
+            self._refuse_images(f"{self._image_trial.flat_obstacle}, so they need --runner native")
+        if not obstacle and (runner := self._flat()):
+            return self._choice(runner, FLAT, "--runner asks for it" if forced else _FLAT_FITS)
+        if forced:
+            raise StartupError(
+                f"The flat runner cannot serve this model exactly: {obstacle or _FLAT_DIFFERS}. "
+                "Leave --runner out."
+            )
+        return self._native(obstacle or _FLAT_DIFFERS)
+
+    def _flat(self) -> Runner | None:
+        model = self._model
+        own = model.config.get_text_config(decoder=True)._attn_implementation
+        for tuning in self._tunings(flat=True):
+            build = partial(FlatRunner, model, tuning, self._recorder, self._vision)
+            if runner := self._trial.attempt(build):
+                return runner
+        use_attention(model, own)
+        return None
+
+    def _native(self, reason: str) -> Choice:
+        manners = list(self._manners())
+        for tuning in self._tunings(flat=False):
+            for manner in manners:
+                parts = self._model, manner, tuning.summary, self._recorder, self._vision
+                runner = self._trial.attempt(partial(NativeRunner, *parts))
+                if isinstance(runner, NativeRunner):
+                    return self._choice(runner, NATIVE, reason, runner.bytes_per_sequence)
         raise StartupError(
             "This model cannot be served exactly: "
-            "its logits in a batch differ from those of its own forward pass."
+            "its logits for a sequence's start differ from those for the whole sequence."
         )
-    return runner
 
+    def _manners(self) -> Iterator[Manner]:
+        """From the fastest on."""
+        tokens = self._wishes.max_step_tokens
+        if self._wishes.deterministic:
+            batchings, tokens = [Batching.ALONE], 1
+        elif reads_cache_length(self._model):
+            batchings = [Batching.EQUAL, Batching.ALONE]
+        else:
+            batchings = [Batching.PADDED, Batching.EQUAL, Batching.ALONE]
+        yield from (Manner(b, chunks, tokens) for b in batchings for chunks in (True, False))
+        yield Manner(Batching.UNCACHED, False, tokens)
 
-class _Trial:
-    """Two sequences with a common prefix, in two ragged steps."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        vocab_size = model.get_input_embeddings().weight.shape[0]
-        tokens = torch.randint(vocab_size, (12,), generator=torch.Generator().manual_seed(0))
-        self._tokens: list[int] = tokens.tolist()
-        self._sequences = list(range(8)), [0, 1, 2, *range(8, 12)]
-        first, second = (
-            model(input_ids=tokens[None, slots].to(model.device), use_cache=False).logits[0].float()
-            for slots in self._sequences
-        )
-        if not (first.isfinite().all() and second.isfinite().all()):
-            raise StartupError(
-                f"The model's own forward pass gives NaN or infinite logits in {model.dtype}. "
-                "Check the checkpoint, or try --dtype float32."
+    def _tunings(self, *, flat: bool) -> Iterator[Tuning]:
+        """Asking for the next one takes the last one out of the model."""
+        if not self._wishes.portable:
+            tuning = tune(self._model, deterministic=self._wishes.deterministic)
+            yield tuning
+            self._progress(
+                "The tuned routes do not reproduce this model's logits; leaving them out"
             )
-        self._expected = torch.cat([first[:7], second[3:5], first[7:], second[5:]])
-        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.15
+            tuning.undo()
+        yield Tuning()
 
-    def passes(self, runner: Runner) -> bool:
-        runner.allocate(len(self._tokens))
-        steps = [
-            [self._span(0, 0, 7), self._span(1, 3, 5)],
-            [self._span(0, 7, 8), self._span(1, 5, 7)],
-        ]
-        contexts = [Context([self._tokens[slot] for slot in slots]) for slots in self._sequences]
-        logits = torch.cat([runner.forward(step, contexts) for step in steps])
-        error = logits.float() - self._expected
-        return bool(error.norm() <= self._tolerance * self._expected.norm())
+    def _choice(self, runner: Runner, name: str, reason: str, state_bytes: int = 0) -> Choice:
+        if self._image_trial and not self._image_trial.passes(runner):
+            self._refuse_images(f"the {name} runner does not reproduce its logits for an image")
+        runner.forget()
+        return Choice(runner, name, reason, self._images, self._recorder.refusal, state_bytes)
 
-    def _span(self, sequence: int, start: int, stop: int) -> Span:
-        slots = self._sequences[sequence][:stop]
-        token_ids = [self._tokens[slot] for slot in slots[start:]]
-        return Span(token_ids, start, array("i", slots), slots[start:], stop - start)
+    def _refuse_images(self, reason: str) -> None:
+        self._images = f"This model cannot be served exactly with images: {reason.rstrip('.')}."
+        self._vision = self._image_trial = None
+        self._progress(self._images)

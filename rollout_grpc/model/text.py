@@ -1,7 +1,7 @@
 """Prompts to tokens, and sampled tokens back to text."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest
 
+NO_VISION = "The served model reads text alone, so it takes no images."
 _INCOMPLETE = "\ufffd"
 
 
@@ -52,8 +53,17 @@ class TextStream:
 class TextCodec:
     """Without a tokenizer, it serves token ids alone."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        *,
+        model_type: str = "",
+        chat_template: str | None = None,
+        image_refusal: str = NO_VISION,
+    ) -> None:
+        """`chat_template` is a processor's, which takes each message as a list of parts."""
+        self.tokenizer, self.model_type = tokenizer, model_type
+        self._template, self._image_refusal = chat_template, image_refusal
         self._decode: Callable[[list[int]], Any] = lambda _: ""
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             self._decode = partial(backend.decode, skip_special_tokens=True)
@@ -62,27 +72,58 @@ class TextCodec:
                 tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
 
-    def encode(self, request: GenerateRequest) -> tuple[int, ...]:
-        """The tokens of a prompt that was given as text or as messages."""
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._require("a text or chat prompt").get_vocab()))
+
+    def encode(
+        self, request: GenerateRequest, edit: Callable[[str], str] = lambda text: text
+    ) -> tuple[int, ...]:
+        """The tokens of a prompt that was given as text or as messages, after `edit`."""
         tokenizer = self._require("a text or chat prompt")
-        if request.prompt:
-            has_bos = bool(tokenizer.bos_token) and request.prompt.startswith(tokenizer.bos_token)
-            return tuple(tokenizer.encode(request.prompt, add_special_tokens=not has_bos))
-        return self.encode_chat([{"role": m.role, "content": m.content} for m in request.messages])
+        text = edit(request.prompt or self._render(_chat_of(request)))
+        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        bare = bool(request.prompt) and not has_bos
+        return tuple(tokenizer.encode(text, add_special_tokens=bare))
 
     def encode_chat(self, chat: list[dict[str, Any]], **options: Any) -> tuple[int, ...]:
-        """`options` go to the chat template: `tools`, for one."""
+        """`options` go to the chat template: `tools`, for one.
+
+        A message's content is a string, or a list of `text` and `image` parts. Each image gets its
+        place, which is not expanded.
+        """
+        text = self._render(chat, **options)
+        return tuple(self._require("a chat prompt").encode(text, add_special_tokens=False))
+
+    def _render(self, chat: list[dict[str, Any]], **options: Any) -> str:
         tokenizer = self._require("a chat prompt")
-        if not tokenizer.chat_template:
+        if not (self._template or tokenizer.chat_template):
             raise InvalidRequestError(
                 "The model has no chat template. Send text or token ids in place of messages."
             )
+        chat = [self._shaped(message) for message in chat]
         options = {"add_generation_prompt": True} | options
         try:
-            text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
+            return str(
+                tokenizer.apply_chat_template(
+                    chat, chat_template=self._template, tokenize=False, **options
+                )
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(f"The chat template refused the messages: {error}") from error
-        return tuple(tokenizer.encode(str(text), add_special_tokens=False))
+
+    def _shaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A template that meets content of the other shape may print it, or drop it."""
+        content = message.get("content")
+        if isinstance(content, list):
+            if self._image_refusal and any(part["type"] == "image" for part in content):
+                raise InvalidRequestError(self._image_refusal)
+            if not self._template:
+                return message | {"content": "".join(part["text"] for part in content)}
+        elif isinstance(content, str) and self._template:
+            return message | {"content": [{"type": "text", "text": content}]}
+        return message
 
     def stream(self, stop: Sequence[str]) -> TextStream:
         if stop:
@@ -95,3 +136,20 @@ class TextCodec:
                 f"The served folder has no tokenizer, which {purpose} needs. Use token ids."
             )
         return self.tokenizer
+
+
+def _chat_of(request: GenerateRequest) -> list[dict[str, Any]]:
+    messages = request.messages
+    counts = [message.image_count for message in messages]
+    if request.images and not any(counts):
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        counts[users[-1] if users else -1] = len(request.images)
+    if sum(counts) != len(request.images):
+        raise InvalidRequestError(
+            f"The messages claim {sum(counts)} images, but the request has {len(request.images)}."
+        )
+    chat = []
+    for message, count in zip(messages, counts, strict=True):
+        parts = [*[{"type": "image"}] * count, {"type": "text", "text": message.content}]
+        chat.append({"role": message.role, "content": parts})
+    return chat

@@ -24,10 +24,20 @@ class Scheduler(Generic[S]):
     A slot enters the prefix index when it is planned, before it is filled. That is how calls
     that arrive together share a prefix, and it means that a plan must either run in full or be
     followed by `reset`.
+
+    Without `share_prefixes`, every sequence has slots of its own. A prompt is then planned whole,
+    and in one step with the identical prompts behind it, so that a runner can read it once.
     """
 
     def __init__(
-        self, pool: SlotPool, *, max_sequences: int, max_step_tokens: int, max_step_logits: int
+        self,
+        pool: SlotPool,
+        *,
+        max_sequences: int,
+        max_step_tokens: int,
+        max_step_logits: int,
+        share_prefixes: bool = True,
+        on_reset: Callable[[], None] = lambda: None,
     ) -> None:
         self.pool = pool
         self.running: list[S] = []
@@ -37,6 +47,7 @@ class Scheduler(Generic[S]):
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
         self._max_step_logits = max_step_logits
+        self._share_prefixes, self._on_reset = share_prefixes, on_reset
 
     def __iter__(self) -> Iterator[S]:
         return iter([*self.running, *self.waiting])
@@ -68,10 +79,14 @@ class Scheduler(Generic[S]):
             if count := min(count, self.pool.available):
                 plan[sequence] = self._extend(sequence, count, budget)
 
+        latest: list[int] = []
         for sequence in filter(may_run, list(self.waiting)):
+            if not self._share_prefixes and sequence.token_ids == latest:
+                budget.tokens += len(latest)
             if not (budget.tokens and budget.logits and self._admit(sequence)):
                 break
             plan[sequence] = self._extend(sequence, self._next_count(sequence, budget), budget)
+            latest = sequence.token_ids
         return plan
 
     def reset(self, namespace: str | None = None, *, keep_started: bool = False) -> None:
@@ -79,6 +94,7 @@ class Scheduler(Generic[S]):
 
         Its sequences compute theirs again, unless they keep it.
         """
+        self._on_reset()
         if namespace is None:
             self.pool.forget()
         else:
@@ -113,29 +129,29 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         return True
 
-    @staticmethod
-    def _next_count(sequence: S, budget: _Budget) -> int:
+    def _next_count(self, sequence: S, budget: _Budget) -> int:
         before_logits = sequence.logits_from - len(sequence.slots)
-        return min(sequence.uncomputed, budget.tokens, before_logits + budget.logits)
+        count = min(sequence.uncomputed, before_logits + budget.logits)
+        return count if budget.tokens and not self._share_prefixes else min(count, budget.tokens)
 
     def _extend(self, sequence: S, count: int, budget: _Budget) -> Span:
         slots, start = sequence.slots, len(sequence.slots)
         token_ids = sequence.token_ids[start : start + count]
         keys, root = sequence.keys(start, start + count), self.pool.root(sequence.namespace)
-        if not sequence.stale:
+        shared = self._share_prefixes and not sequence.stale
+        if shared:
             # A cached token whose logits are wanted is computed again, but stored only once.
             slots.extend(self.pool.share(slots[-1] if slots else root, keys))
         writes = [NO_SLOT] * (len(slots) - start)
         for key in keys[len(writes) :]:
-            edge = None if sequence.stale else (slots[-1] if slots else root, key)
+            edge = (slots[-1] if slots else root, key) if shared else None
             slots.append(self.pool.allocate(edge))
             writes.append(slots[-1])
         logits = max(0, len(slots) - sequence.logits_from)
-        budget.tokens -= count
+        budget.tokens = max(0, budget.tokens - count)
         budget.logits -= logits
         return Span(token_ids, start, slots, writes, logits)
 
     def _release(self, sequence: S) -> None:
         self.pool.release(sequence.slots)
-        del sequence.slots[:]
-        sequence.stale = False
+        sequence.release()

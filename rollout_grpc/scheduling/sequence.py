@@ -37,6 +37,11 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.token_ids) - len(self.slots)
 
+    def release(self) -> None:
+        """Forgets what was computed for it. The pool has its slots back."""
+        del self.slots[:]
+        self.stale = False
+
     def keys(self, start: int, stop: int) -> list[int]:
         """What the cache knows these tokens by: their ids, unless the prompt came with keys."""
         keyed = self._prompt_keys[start:stop]

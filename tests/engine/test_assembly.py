@@ -60,22 +60,6 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(old, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "named"),
-    [
-        ("lfm2", {}, "lfm2"),
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "dynamic",
-        ),
-    ],
-)
-def test_a_model_that_would_be_served_wrongly_is_refused(family, changes, named, tmp_path):
-    with pytest.raises(StartupError, match=named):
-        SteppedEngine(save_checkpoint(tiny_model(family, **changes), tmp_path))
-
-
-@pytest.mark.parametrize(
     ("options", "named"),
     [
         ({"max_model_len": 513}, "512 positions"),

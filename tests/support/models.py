@@ -36,11 +36,21 @@ def tiny_model(family="llama", seed=0, **changes):
     config = transformers.AutoConfig.for_model(family, **settings | changes)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return roughened(model)
+
+
+def roughened(model):
+    """Biases start at 0 and norms at 1, where leaving them out would go unseen."""
     with torch.no_grad():
-        # Biases start at 0 and norms at 1, where leaving them out would go unseen.
         for vector in (p for p in model.parameters() if p.ndim == 1):
             vector.add_(torch.randn_like(vector), alpha=0.1)
     return model.eval()
+
+
+def tiny_moe(seed=0, **changes):
+    """A Qwen3-MoE with two layers, each of which routes a token to 2 of 4 experts."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return tiny_model("qwen3_moe", seed, **experts | changes)
 
 
 def tiny_tokenizer():
