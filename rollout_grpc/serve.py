@@ -20,6 +20,7 @@ from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.server import process
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
+from rollout_grpc.server.extras import ExtraOptions
 from rollout_grpc.server.tls import Tls
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
@@ -52,6 +53,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     _add_load_flags(parser.add_argument_group("memory and load").add_argument)
     _add_process_flags(parser.add_argument_group("listening and stopping").add_argument)
     _add_scale_flags(parser.add_argument_group("replicas and sharding").add_argument)
+    ExtraOptions.add_flags(parser)
     parser.set_defaults(**{f.name: f.default for f in fields(EngineOptions) + fields(ScaleOptions)})
     return parser.parse(arguments)
 
@@ -119,6 +121,7 @@ def process_options(arguments: argparse.Namespace) -> process.ProcessOptions:
         allow_unauthenticated=arguments.allow_unauthenticated,
         grace_seconds=arguments.grace_seconds,
         exit_with_stdin=arguments.exit_with_stdin,
+        extras=ExtraOptions.from_arguments(arguments),
     )
 
 

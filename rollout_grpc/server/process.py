@@ -16,6 +16,7 @@ from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.announcement import announcement
 from rollout_grpc.server.endpoint import Endpoint
+from rollout_grpc.server.extras import ExtraOptions, Extras
 from rollout_grpc.server.grpc_server import GrpcServer
 from rollout_grpc.server.stopping import stop_requests
 from rollout_grpc.server.tls import Tls
@@ -36,6 +37,7 @@ class ProcessOptions:
     allow_unauthenticated: bool
     grace_seconds: float
     exit_with_stdin: bool
+    extras: ExtraOptions
 
     def __post_init__(self) -> None:
         if not (self.access.guarded or self.allow_unauthenticated or self.endpoint.is_local):
@@ -49,15 +51,17 @@ async def run(options: ProcessOptions, load: Callable[[], Backend]) -> None:
     """Serves what the blocking `load` returns until told to stop. Raises if it breaks down."""
     stopping = stop_requests(options.grace_seconds, exit_with_stdin=options.exit_with_stdin)
     server = GrpcServer(options.access, options.tls)
+    extras = Extras(options.extras, options.access, options.tls, grpc_errors=server.errors, say=say)
     endpoint = await server.start(options.endpoint)
     backend, grace, reason = None, 0.0, "The server is stopping."
     try:
+        await extras.start(endpoint)
         backend = await _load(load, stopping)
         if backend is not None:
             # A full collection walks everything that torch and transformers imported, which stops
             # every call for a noticeable time.
             gc.freeze()
-            await server.serve(backend)
+            await server.serve(extras.serve(backend))
             say(announcement(endpoint, options.access, options.tls))
             failure = asyncio.create_task(backend.failure())
             await _first_of(stopping, failure)
@@ -67,7 +71,7 @@ async def run(options: ProcessOptions, load: Callable[[], Backend]) -> None:
             grace = stopping.result()
             say(f"Stopping. Open calls have {grace:g} s to end; a second signal exits at once.")
     finally:
-        await server.stop(grace, reason)
+        await asyncio.gather(server.stop(grace, reason), extras.stop(grace))
         if backend is not None:
             await backend.close()
     if backend is None:
