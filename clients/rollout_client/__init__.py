@@ -4,7 +4,13 @@ from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
 from rollout_client.security import Tls
-from rollout_client.weights import PushOptions, WeightSource
+from rollout_client.weights import (
+    LoraWeights,
+    PushOptions,
+    VerifyOptions,
+    WeightSource,
+    why_not_adapter,
+)
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
     ConflictError,
@@ -38,6 +44,7 @@ __all__ = [
     "GenerateOptions",
     "InFlight",
     "InvalidRequestError",
+    "LoraWeights",
     "OverloadedError",
     "PermissionDeniedError",
     "PreconditionError",
@@ -56,8 +63,10 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "UpdateTotals",
+    "VerifyOptions",
     "WeightMismatchError",
     "WeightSource",
     "WeightUpdate",
     "join_samples",
+    "why_not_adapter",
 ]

@@ -15,7 +15,7 @@ from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
 from rollout_client.security import Tls
-from rollout_client.weights import PushOptions, WeightSource
+from rollout_client.weights import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import AdapterInfo, ServerInfo
@@ -108,12 +108,16 @@ class AsyncRolloutClient:
         )
 
     async def verify_weights(
-        self, source: WeightSource, *, partial: bool = False, timeout: float | None = None
+        self,
+        source: WeightSource,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[VerifyOptions],
     ) -> int:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
         return await weights.run_off_loop(
             lambda stop: weights.verify_weights(
-                self._connection, source, partial=partial, timeout=timeout, cancellation=stop
+                self._connection, source, timeout=timeout, cancellation=stop, **options
             )
         )
 

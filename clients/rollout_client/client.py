@@ -14,7 +14,7 @@ from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
 from rollout_client.security import Tls
-from rollout_client.weights import PushOptions, WeightSource
+from rollout_client.weights import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import AdapterInfo, ServerInfo
@@ -104,15 +104,20 @@ class RolloutClient:
         """Replaces the served weights, all or nothing, and returns once the new ones are served.
 
         `source` is a module, a state dict, (name, tensor) pairs or a folder of safetensors. It is
-        read once, on this thread, and a tensor need only last until the next is pulled.
+        read once, on this thread, and a tensor need only last until the next is pulled. With
+        `adapter`, it is a PEFT model or folder, whose LoRA is served under that name.
         """
         return weights.push_weights(self._connection, source, timeout=timeout, **options)
 
     def verify_weights(
-        self, source: WeightSource, *, partial: bool = False, timeout: float | None = None
+        self,
+        source: WeightSource,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[VerifyOptions],
     ) -> int:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
-        return weights.verify_weights(self._connection, source, partial=partial, timeout=timeout)
+        return weights.verify_weights(self._connection, source, timeout=timeout, **options)
 
     def list_adapters(self, *, timeout: float | None = None) -> tuple[AdapterInfo, ...]:
         """The LoRA adapters that are loaded."""
