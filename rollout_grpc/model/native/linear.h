@@ -30,15 +30,34 @@ typedef struct {
 INLINE void multiply_tile(Vec *sums, const int rows, const Element *x, const Element *const *w,
                           int64_t inputs, int64_t k, int64_t count) {
     Vec row[TILE_ROWS];
-    UNROLL for (int i = 0; i < rows; i++) row[i] = operand(x + i * inputs + k, count);
+    UNROLL for (int i = 0; i < rows; i++) {
+        row[i] = operand(x + i * inputs + k, count);
+        KEEP_IN_REGISTER(row[i]);
+    }
     UNROLL for (int j = 0; j < TILE_COLUMNS; j++) {
         Vec column = operand(w[j] + k, count);
-#ifdef __x86_64__
-        __asm__("" : "+v"(column));  // Or it is loaded again for every row.
-#endif
+        KEEP_IN_REGISTER(column);
         UNROLL for (int i = 0; i < rows; i++)
             sums[i * TILE_COLUMNS + j] = multiply_add(sums[i * TILE_COLUMNS + j], row[i], column);
     }
+}
+
+// Each vector's total, summed as a binary tree over its lanes.
+INLINE void add_lanes(Vec *sums, int vectors, float *totals) {
+#if LANES == 8  // Shuffles between the halves of an AVX vector are slow, so they come last.
+#define FOLD_HALVES(a, b) (_mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd))
+    UNROLL for (int i = 0; i < vectors; i += 4) {
+        const Vec low = FOLD_HALVES(sums[i], sums[i + 1]), high = FOLD_HALVES(sums[i + 2], sums[i + 3]);
+        const Vec four = FOLD_HALVES(low, high);
+        _mm_storeu_ps(totals + i, _mm256_castps256_ps128(four) + _mm256_extractf128_ps(four, 1));
+    }
+#else
+    UNROLL for (int width = LANES; width > 1; width /= 2) {
+        UNROLL for (int i = 0; i < vectors; i += 2) sums[i / 2] = fold(sums[i], sums[MIN(i + 1, vectors - 1)]);
+        vectors = CEIL_DIV(vectors, 2);
+    }
+    UNROLL for (int i = 0; i < vectors; i++) *(LooseVec *)(totals + i * LANES) = sums[i];
+#endif
 }
 
 // Meanwhile it fetches `stride` bytes per turn from `ahead`, so memory and arithmetic overlap.
@@ -62,13 +81,8 @@ INLINE void linear_tile(const Linear *layer, const int rows, const Element *x, E
     }
     if (k < inputs) multiply_tile(sums, rows, x, w, inputs, k, inputs - k);
 
-    int vectors = rows * TILE_COLUMNS;
-    UNROLL for (int width = LANES; width > 1; width /= 2) {
-        UNROLL for (int i = 0; i < vectors; i += 2) sums[i / 2] = fold(sums[i], sums[MIN(i + 1, vectors - 1)]);
-        vectors = CEIL_DIV(vectors, 2);
-    }
     float totals[TILE_ROWS * TILE_COLUMNS + LANES];
-    UNROLL for (int i = 0; i < vectors; i++) memcpy(totals + i * LANES, &sums[i], sizeof(Vec));
+    add_lanes(sums, rows * TILE_COLUMNS, totals);
     UNROLL for (int i = 0; i < rows; i++) {
         Element *target = out + i * layer->outputs + first;
         const float *total = totals + i * TILE_COLUMNS;

@@ -13,6 +13,7 @@
 #define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, \
     i + 16, i + 18, i + 20, i + 22, i + 24, i + 26, i + 28, i + 30
 #elif defined(__AVX__)
+#include <immintrin.h>
 #define LANES 8
 #define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
 #else
@@ -28,12 +29,18 @@
 
 #define CACHE_LINE 64
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__x86_64__)  // Or the compiler loads the vector again for each use.
+#define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
+#else
+#define KEEP_IN_REGISTER(v)
+#endif
 #define UNROLL _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef float LooseVec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 #ifdef __clang__
@@ -67,12 +74,8 @@ typedef float Element;
 
 INLINE float widen(Element x) { return x; }
 INLINE Element narrow(float x) { return x; }
-INLINE Vec load_all(const Element *p) {
-    Vec v;
-    memcpy(&v, p, sizeof v);
-    return v;
-}
-INLINE void store_all(Element *p, Vec v) { memcpy(p, &v, sizeof v); }
+INLINE Vec load_all(const Element *p) { return *(const LooseVec *)p; }
+INLINE void store_all(Element *p, Vec v) { *(LooseVec *)p = v; }
 #endif
 
 INLINE Vec load(const Element *p, int64_t count) {
