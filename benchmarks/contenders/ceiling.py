@@ -11,9 +11,9 @@ import torch
 from benchmarks.contenders.base import Contender, Setup
 from benchmarks.contenders.transformers_peers import load
 from benchmarks.workloads import SCORE_START, Completion, Job
+from rollout_grpc.model.kernels.build import KernelsUnavailableError, load_kernels
+from rollout_grpc.model.kernels.linear import kernel_linear
 from rollout_grpc.model.linear import onednn_linear, torch_routes
-from rollout_grpc.model.native.build import KernelsUnavailableError, load_kernels
-from rollout_grpc.model.native.linear import native_linear
 from rollout_grpc.weights.store import WeightStore
 
 Product = Callable[[torch.Tensor], torch.Tensor]
@@ -59,7 +59,7 @@ class Ceiling(Contender):
             return {"torch": [partial(torch.nn.functional.linear, weight=w) for w in self._weights]}
         plain: dict[str, Callable[..., torch.Tensor]] = dict(torch_routes(torch.float32))
         with contextlib.suppress(KernelsUnavailableError):
-            plain["C kernels"] = partial(native_linear, load_kernels(torch.float32), torch.float32)
+            plain["C kernels"] = partial(kernel_linear, load_kernels(torch.float32), torch.float32)
         routes: dict[str, list[Product]] = {
             name: [partial(route, weight=weight, bias=None) for weight in self._weights]
             for name, route in plain.items()

@@ -10,14 +10,14 @@ from transformers import PreTrainedModel
 from rollout_grpc.model.attention import CachedAttention
 from rollout_grpc.model.batch import FlatBatch
 from rollout_grpc.model.cache import KVCache
+from rollout_grpc.model.kernels.attention import KernelAttention
+from rollout_grpc.model.kernels.build import KernelsUnavailableError, load_kernels
+from rollout_grpc.model.kernels.decoder import FusedStack, can_fuse
+from rollout_grpc.model.kernels.linear import kernel_linear
 from rollout_grpc.model.linear import FEW_ROWS, RoutedLinear, fastest, torch_routes
-from rollout_grpc.model.native.attention import NativeAttention
-from rollout_grpc.model.native.build import KernelsUnavailableError, load_kernels
-from rollout_grpc.model.native.decoder import FusedStack, can_fuse
-from rollout_grpc.model.native.linear import native_linear
 from rollout_grpc.model.portable_attention import PortableAttention
 
-_NATIVE = "C kernels"
+_KERNELS = "C kernels"
 
 
 @dataclass
@@ -39,7 +39,8 @@ class Tuning:
             del module.forward
 
 
-def tune(model: PreTrainedModel, *, deterministic: bool) -> Tuning:
+def tune(model: PreTrainedModel, *, deterministic: bool, flat: bool = True) -> Tuning:
+    """Unless the model is for the `flat` runner, only its linear layers are rerouted."""
     tuning = Tuning()
     if model.device.type != "cpu":
         return tuning
@@ -49,8 +50,8 @@ def tune(model: PreTrainedModel, *, deterministic: bool) -> Tuning:
     except KernelsUnavailableError as reason:
         attention = f"portable attention (no C kernels: {reason})"
     else:
-        routes = {_NATIVE: partial(native_linear, kernels, model.dtype)} | routes
-        tuning.attention = partial(NativeAttention, kernels)
+        routes = {_KERNELS: partial(kernel_linear, kernels, model.dtype)} | routes
+        tuning.attention = partial(KernelAttention, kernels)
         attention = "C attention"
 
     linears = [module for module in model.modules() if type(module) is nn.Linear]
@@ -60,16 +61,20 @@ def tune(model: PreTrainedModel, *, deterministic: bool) -> Tuning:
     for linear in linears:
         tuning.reroute(linear, RoutedLinear(linear, routes[few], routes[many]))
 
-    def wants_fusion(step: NativeAttention) -> bool:
-        return (few if step.batch.rows <= FEW_ROWS else many) == _NATIVE
+    products = few if few == many else f"{few} up to {FEW_ROWS} rows, then {many}"
+    if not flat:
+        tuning.summary = f"products by {products}"
+        return tuning
+
+    def wants_fusion(step: KernelAttention) -> bool:
+        return (few if step.batch.rows <= FEW_ROWS else many) == _KERNELS
 
     layers = list(getattr(model.get_decoder(), "layers", ()))
-    fusable = _NATIVE in (few, many) and layers and all(can_fuse(m, model.dtype) for m in layers)
+    fusable = _KERNELS in (few, many) and layers and all(can_fuse(m, model.dtype) for m in layers)
     if fusable:
         stack = FusedStack(layers, wants_fusion)
         for layer in layers:
             tuning.reroute(layer, stack.forward_of(layer))
     tuning.batch_invariant = bool(fusable) and few == many
-    products = few if few == many else f"{few} up to {FEW_ROWS} rows, then {many}"
     tuning.summary = f"products by {products}; {attention}" + ("; fused layers" if fusable else "")
     return tuning

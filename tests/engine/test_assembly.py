@@ -3,7 +3,7 @@ import pytest
 import safetensors.torch
 
 from rollout_grpc.core.errors import InvalidRequestError, StartupError
-from rollout_grpc.model.native.build import load_kernels
+from rollout_grpc.model.kernels.build import load_kernels
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 

@@ -11,10 +11,10 @@ from rollout_grpc.core.plan import NO_SLOT, Span
 from rollout_grpc.model.attention import AttentionOptions
 from rollout_grpc.model.batch import FlatBatch
 from rollout_grpc.model.cache import KVCache, LayerShape
+from rollout_grpc.model.kernels.attention import KernelAttention
+from rollout_grpc.model.kernels.build import load_kernels
+from rollout_grpc.model.kernels.linear import kernel_linear
 from rollout_grpc.model.linear import torch_routes
-from rollout_grpc.model.native.attention import NativeAttention
-from rollout_grpc.model.native.build import load_kernels
-from rollout_grpc.model.native.linear import native_linear
 from rollout_grpc.model.portable_attention import PortableAttention
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def threads():
 @pytest.mark.parametrize("target", TARGETS)
 def test_products_are_right_and_the_same_bits_in_any_batch(target, dtype, threads):
     rng, _ = random.Random(0), torch.manual_seed(0)
-    native = partial(native_linear, load_kernels(dtype, target), dtype)
+    native = partial(kernel_linear, load_kernels(dtype, target), dtype)
     for case in range(30):
         rows, inputs = (200, 1100) if case == 0 else (rng.randint(1, 40), rng.randint(1, 130))
         x = torch.randn(rows, inputs).to(dtype)
@@ -96,7 +96,7 @@ def test_attention_over_scattered_and_shared_slots_is_right(target, dtype, threa
             got = PortableAttention(batch, cache)(query, key, value, options)
         else:
             threads(rng.choice([1, 3]))
-            attention = NativeAttention(load_kernels(dtype, target), batch, cache)
+            attention = KernelAttention(load_kernels(dtype, target), batch, cache)
             got = attention(query, key, value, options)
             threads(1)
         assert keys.equal(right_keys)

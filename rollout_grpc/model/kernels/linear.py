@@ -5,10 +5,10 @@ import ctypes
 import torch
 from torch.nn import functional
 
-from rollout_grpc.model.native import abi
+from rollout_grpc.model.kernels import abi
 
 
-def native_linear(
+def kernel_linear(
     kernels: ctypes.CDLL,
     dtype: torch.dtype,
     x: torch.Tensor,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from rollout_grpc.model.native import abi
+from rollout_grpc.model.kernels import abi
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")

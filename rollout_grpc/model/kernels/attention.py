@@ -7,10 +7,10 @@ import torch
 from rollout_grpc.model.attention import AttentionOptions, CachedAttention
 from rollout_grpc.model.batch import FlatBatch
 from rollout_grpc.model.cache import KVCache
-from rollout_grpc.model.native import abi
+from rollout_grpc.model.kernels import abi
 
 
-class NativeAttention(CachedAttention):
+class KernelAttention(CachedAttention):
     def __init__(self, kernels: ctypes.CDLL, batch: FlatBatch, cache: KVCache) -> None:
         super().__init__(batch, cache)
         self.kernels = kernels

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from rollout_grpc.model.attention import AttentionOptions
-from rollout_grpc.model.native import abi
-from rollout_grpc.model.native.attention import NativeAttention, describe_attention
-from rollout_grpc.model.native.linear import describe_linear
+from rollout_grpc.model.kernels import abi
+from rollout_grpc.model.kernels.attention import KernelAttention, describe_attention
+from rollout_grpc.model.kernels.linear import describe_linear
 
 # Layers whose forward pass is known to be the one in decoder.h, in models that do nothing between
 # two layers. The start-up check confirms it.
@@ -40,7 +40,7 @@ class FusedStack:
     A step that `wanted` declines goes through the layers' own code.
     """
 
-    def __init__(self, layers: Sequence[Any], wanted: Callable[[NativeAttention], bool]) -> None:
+    def __init__(self, layers: Sequence[Any], wanted: Callable[[KernelAttention], bool]) -> None:
         self._layers, self._wanted = layers, wanted
         self._parameters = [parameter for layer in layers for parameter in layer.parameters()]
         query, key, value, _, gate, up, _ = (part.out_features for part in _linears(layers[0]))
@@ -55,14 +55,14 @@ class FusedStack:
 
         def forward(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             step = kwargs.get("step_attention")
-            if not isinstance(step, NativeAttention) or step.hooked or not self._wanted(step):
+            if not isinstance(step, KernelAttention) or step.hooked or not self._wanted(step):
                 return own_forward(hidden, *args, **kwargs)
             return self._run(hidden, step, *kwargs["position_embeddings"]) if first else hidden
 
         return forward
 
     def _run(
-        self, hidden: torch.Tensor, step: NativeAttention, cos: torch.Tensor, sin: torch.Tensor
+        self, hidden: torch.Tensor, step: KernelAttention, cos: torch.Tensor, sin: torch.Tensor
     ) -> torch.Tensor:
         hidden, cos, sin = hidden.contiguous(), cos.contiguous(), sin.contiguous()
         rows = step.batch.rows
