@@ -31,11 +31,15 @@ class ScriptedBackend:
 
     def __init__(self):
         self.script = []
+        self.infos = [INFO]  # Played in turn. The last one stays.
         self.requests = []
         self.open_calls = 0
 
     async def info(self):
-        return INFO
+        info = self.infos.pop(0) if len(self.infos) > 1 else self.infos[0]
+        if isinstance(info, BaseException):
+            raise info
+        return info
 
     async def generate(self, request):
         self.requests.append(request)
