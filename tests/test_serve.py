@@ -11,9 +11,11 @@ import torch
 import transformers
 
 from rollout_client import RolloutClient, UnavailableError
+from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.weights import DType
 from rollout_grpc.engine.options import DEFAULT_MODEL, EngineOptions
-from rollout_grpc.serve import engine_options, parse_arguments
+from rollout_grpc.serve import engine_options, parse_arguments, process_options
+from tests.support.certificates import make_certificates
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_tokenizer
 from tests.support.servers import running_server, server_command, starting_server
 
@@ -52,6 +54,31 @@ def test_a_wrong_flag_gets_one_line(flag, capsys):
         parse_arguments([flag])
     (line,) = capsys.readouterr().err.splitlines()
     assert all(part in line for part in flag.split("="))
+
+
+def test_listening_beyond_loopback_takes_a_token_or_a_flag(monkeypatch):
+    def checked(*flags):
+        return process_options(parse_arguments(["--host", "0.0.0.0", *flags]))
+
+    with pytest.raises(StartupError, match=r"ROLLOUT_WRITE_TOKEN.*--allow-unauthenticated"):
+        checked()
+    assert not checked("--allow-unauthenticated").access.guarded
+    monkeypatch.setenv("ROLLOUT_TOKEN", "secret")
+    assert checked().access.guarded
+
+
+def test_certificates_that_cannot_work_are_refused_by_flag(tmp_path):
+    files = make_certificates(tmp_path)
+    pair = ["--tls-cert", files.server, "--tls-key", files.server_key]
+    for flags, named in (
+        (["--tls-client-ca", files.ca], "both --tls-cert and --tls-key"),
+        ([*pair, "--tls-key", files.client_key], "client_key.*mismatch"),
+        ([*pair, "--tls-cert", "absent"], "absent.*No such file"),
+        ([*pair, "--tls-client-ca", files.client_key], "--tls-client-ca"),
+        ([*pair, "--tls-client-ca", ""], "--tls-client-ca"),
+    ):
+        with pytest.raises(StartupError, match=named):
+            process_options(parse_arguments(flags))
 
 
 def refusal(model, *flags):

@@ -26,6 +26,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["RolloutService"]
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _log = logging.getLogger(__name__)
+_HELP_TO_DRAIN = ("Abort", "Resume", "Wake")
 _HANDLER_KINDS = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -42,7 +43,7 @@ class Routes:
         self.errors: Counter[str] = Counter()
         """The calls that we ended with an error, by the name of its status code."""
         self._servicer: Servicer | None = None
-        self._refusal = "The model is still loading."
+        self._refusal: str | None = "The model is still loading."
         self._open_calls = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -54,11 +55,11 @@ class Routes:
         )
 
     def open(self, servicer: Servicer) -> None:
-        self._servicer = servicer
+        self._servicer, self._refusal = servicer, None
 
     def close(self, reason: str) -> None:
         """Refuses new calls. Those that are open go on."""
-        self._servicer, self._refusal = None, reason
+        self._refusal = reason
 
     async def drained(self) -> None:
         await self._idle.wait()
@@ -77,7 +78,7 @@ class Routes:
             self._open_calls += 1
             self._idle.clear()
             try:
-                if self._servicer is None:
+                if self._servicer is None or (self._refusal and name not in _HELP_TO_DRAIN):
                     raise UnavailableError(self._refusal)
                 # Left to gRPC, bytes that are not a message would count as our own failure.
                 message = request if name in UNPARSED_RPCS else parse(request)

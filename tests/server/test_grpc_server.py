@@ -16,14 +16,11 @@ from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.routes import SERVICE
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceStub
+from tests.support.probes import open_channel
 from tests.support.servers import wait_until
 
 REQUEST = pb.GenerateRequest(prompt="a")
 Health = health_pb2.HealthCheckResponse
-
-
-def open_channel(address):
-    return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
 
 
 @pytest.fixture
@@ -71,6 +68,14 @@ def test_replies_of_any_size_pass_the_default_limit(scripted, stub):
 def test_a_huge_reason_keeps_its_status(scripted, stub):
     scripted.backend.script = [[InvalidRequestError("語" * 20_000)] for _ in range(20)]
     assert {failure(stub)[0] for _ in range(20)} == {grpc.StatusCode.INVALID_ARGUMENT}
+
+
+def test_bytes_that_are_no_request_are_the_callers_fault(scripted):
+    not_utf8 = REQUEST.SerializeToString().replace(b"a", b"\xff")
+    with open_channel(scripted.address) as channel, pytest.raises(grpc.RpcError) as caught:
+        list(channel.unary_stream(f"/{SERVICE.full_name}/Generate")(not_utf8, timeout=20))
+    assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+    assert scripted.errors == {"INVALID_ARGUMENT": 1}
 
 
 def test_a_bug_is_logged_and_reported(scripted, stub, caplog):
