@@ -72,7 +72,7 @@ def test_certificates_that_cannot_work_are_refused_by_flag(tmp_path):
     pair = ["--tls-cert", files.server, "--tls-key", files.server_key]
     for flags, named in (
         (["--tls-client-ca", files.ca], "both --tls-cert and --tls-key"),
-        ([*pair, "--tls-key", files.client_key], "client_key.*mismatch"),
+        ([*pair, "--tls-key", files.client_key], "client.key.*mismatch"),
         ([*pair, "--tls-cert", "absent"], "absent.*No such file"),
         ([*pair, "--tls-client-ca", files.client_key], "--tls-client-ca"),
         ([*pair, "--tls-client-ca", ""], "--tls-client-ca"),

@@ -94,7 +94,7 @@ def test_settings_that_cannot_work_are_refused_at_once(files):
         ("127.0.0.1:1", Tls(ca=files.ca + "x"), "No such file"),
         ("127.0.0.1:1", Tls(ca=files.client_key), "authority"),
         ("127.0.0.1:1", Tls(certificate=files.client), "go together"),
-        ("127.0.0.1:1", Tls(certificate=files.client, key=files.server_key), "server_key"),
+        ("127.0.0.1:1", Tls(certificate=files.client, key=files.server_key), "server.key"),
         ("127.0.0.1:1", files.ca, "True, False or a Tls"),
         ("grpcs://127.0.0.1:1", False, "asks for TLS"),
         (f"unix:{files.ca}.sock", True, "Unix socket"),

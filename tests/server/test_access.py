@@ -1,6 +1,7 @@
 """Tokens and TLS on real server processes."""
 
 import json
+import re
 
 import grpc
 import pytest
@@ -8,6 +9,7 @@ from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from rollout_client import PermissionDeniedError, RolloutClient, Tls, UnauthenticatedError
+from rollout_client.address import DEFAULT_ADDRESS
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server import tls as server_tls
 from rollout_grpc.server.access import Access
@@ -16,7 +18,7 @@ from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.routes import SERVICE
 from tests.support.certificates import make_certificates
 from tests.support.probes import open_channel
-from tests.support.programs import require_grpcurl, run
+from tests.support.programs import ROOT, require_grpcurl, run
 from tests.support.servers import running_server
 
 READ, WRITE, WRONG = "s3cret-to-read", "s3cret-to-write", "s3cret-to-writ"
@@ -71,13 +73,18 @@ def test_every_rpc_but_health_refuses_a_missing_wrong_or_weak_token(model_folder
         assert refusal(channel, f"/{SERVICE.full_name}/NotYetWritten", READ) is WEAK
 
 
-def test_tokens_and_mutual_tls_carry_an_update_and_the_printed_line(model_folder, model, tmp_path):
-    files = make_certificates(tmp_path)
-    flags = ["--tls-cert", files.server, "--tls-key", files.server_key, "--tls-client-ca", files.ca]
+def test_the_manuals_mutual_tls_carries_an_update_and_the_printed_line(
+    model_folder, model, tmp_path, monkeypatch
+):
+    page, files = (ROOT / "docs/access.md").read_text(), make_certificates(tmp_path)
+    flags = re.search(r"^python -m rollout_grpc.serve --host \S+ (.+)", page, re.M)[1].split()
+    script = re.search(r"```python\n(.*?)```", page, re.S)[1]
     tls = Tls(ca=files.ca, certificate=files.client, key=files.client_key)
-    tokens = {"ROLLOUT_TOKEN": READ, "ROLLOUT_WRITE_TOKEN": WRITE}
-    with running_server(model_folder, *flags, env=tokens) as server:
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROLLOUT_TOKEN", READ)
+    with running_server(model_folder, *flags, env={"ROLLOUT_WRITE_TOKEN": WRITE}) as server:
         assert server.address.startswith("grpcs://")
+        exec(script.replace(f"grpcs://{DEFAULT_ADDRESS}", server.address), {})
         for token, kind in ((WRONG, UnauthenticatedError), (READ, PermissionDeniedError)):
             with RolloutClient(server.address, token=token, tls=tls) as client, pytest.raises(kind):
                 client.push_weights(model)
@@ -88,9 +95,7 @@ def test_tokens_and_mutual_tls_carry_an_update_and_the_printed_line(model_folder
         require_grpcurl()
         names = {"CA": files.ca, "CERT": files.client, "KEY": files.client_key}
         env = {f"ROLLOUT_TLS_{name}": path for name, path in names.items()}
-        reply = json.loads(
-            run(server.wait_for(r"^Try: (.+)")[1], env=env | {"ROLLOUT_TOKEN": READ})
-        )
+        reply = json.loads(run(server.wait_for(r"^Try: (.+)")[1], env=env))
         assert set(reply["policy_versions"]) == {"1"}
 
 

@@ -11,6 +11,10 @@ def make_certificates(folder):
     for name, identity in (("server", "127.0.0.1"), ("client", "client.test")):
         issued = authority.issue_cert(identity)
         files |= {name: issued.cert_chain_pems[0], f"{name}_key": issued.private_key_pem}
+    paths = {}
     for name, blob in files.items():
-        blob.write_to_path(folder / name)
-    return SimpleNamespace(**{name: str(folder / name) for name in files})
+        paths[name] = str(
+            folder / (name.replace("_key", ".key") if "_key" in name else f"{name}.pem")
+        )
+        blob.write_to_path(paths[name])
+    return SimpleNamespace(**paths)
