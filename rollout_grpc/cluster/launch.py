@@ -1,0 +1,111 @@
+"""Starts a backend that takes more than one process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import psutil
+
+from rollout_grpc.cluster.options import ScaleOptions
+from rollout_grpc.cluster.replicas import on_ray
+from rollout_grpc.cluster.replicas.fleet import Fleet
+from rollout_grpc.cluster.sharding.group import Group
+from rollout_grpc.core.errors import StartupError
+from rollout_grpc.engine.options import EngineOptions
+
+if TYPE_CHECKING:  # They import torch, which waits until the other processes are on their way.
+    from rollout_grpc.engine.backend import Backend
+    from rollout_grpc.engine.local import LocalBackend
+
+Progress = Callable[[str], None]
+
+
+def launch(
+    options: EngineOptions, scale: ScaleOptions, progress: Progress, loop: asyncio.AbstractEventLoop
+) -> Backend:
+    """Blocks until it serves. Call it off `loop`, which is where the backend will be used."""
+    processes = (scale.replicas or 1) * scale.tensor_parallel
+    if options.threads is None:
+        given = scale.cpus_per_replica
+        threads = given // scale.tensor_parallel if given else _cores() // processes
+        options = replace(options, threads=max(1, threads))
+    if scale.replicas is not None:
+        return _launch_replicas(options, scale, progress, loop)
+    backend = load_engine(options, ranks=scale.tensor_parallel, progress=progress)
+    progress(backend.description)
+    return backend
+
+
+def load_engine(
+    options: EngineOptions,
+    *,
+    ranks: int,
+    memory_share: float = 1.0,
+    progress: Progress = lambda _: None,
+) -> LocalBackend:
+    """One engine in this process, with the further processes that its shards need."""
+    group = Group(options, ranks) if ranks > 1 else None
+    gc.disable()  # Collecting while torch is imported adds a third to that time.
+    from rollout_grpc.engine.assembly import Hooks, assemble
+    from rollout_grpc.engine.local import LocalBackend
+
+    gc.freeze()
+    gc.enable()
+    if group:
+        from rollout_grpc.cluster.sharding.backend import ShardedBackend
+
+        return ShardedBackend.lead(group, progress, memory_share)
+    build = partial(assemble, hooks=Hooks(memory_share=memory_share))
+    return LocalBackend.start(options, progress, build)
+
+
+def _launch_replicas(
+    options: EngineOptions, scale: ScaleOptions, progress: Progress, loop: asyncio.AbstractEventLoop
+) -> Backend:
+    assert scale.replicas is not None
+    assert options.threads is not None
+    if importlib.util.find_spec("ray") is None:
+        raise StartupError("--replicas needs Ray. Install it with: pip install 'rollout-grpc[ray]'")
+    cpus = scale.cpus_per_replica or options.threads * scale.tensor_parallel
+    # A replica has a working folder of its own.
+    folder = os.path.abspath(os.path.expanduser(options.model))
+    remote_options = replace(options, model=folder) if os.path.isdir(folder) else options
+
+    with contextlib.ExitStack() as cleanup:
+        progress(f"Joining Ray at {scale.ray_address}" if scale.ray_address else "Starting Ray")
+        cleanup.enter_context(on_ray.connection(scale.ray_address, cpus * scale.replicas))
+        placement = on_ray.Placement.choose(options, scale, cpus)
+        progress(
+            f"Starting {scale.replicas} replicas, each with {cpus} CPUs and {placement.gpus:g} GPUs"
+        )
+        load = partial(
+            load_engine, ranks=scale.tensor_parallel, memory_share=placement.memory_share
+        )
+        actors = [on_ray.RayActor(load, placement) for _ in range(scale.replicas)]
+
+        async def open_fleet() -> Fleet:
+            fleet = Fleet(actors, remote_options)
+            progress(f"Each replica: {(await fleet.open()).description}")
+            return fleet
+
+        opening = asyncio.run_coroutine_threadsafe(open_fleet(), loop)
+        cleanup.callback(opening.cancel)
+        from rollout_grpc.cluster.replicas.backend import ReplicatedBackend
+        from rollout_grpc.engine.assembly import load_codec
+
+        codec = load_codec(options)
+        fleet = opening.result()
+        return ReplicatedBackend(fleet, options, codec, on_ray.store, cleanup.pop_all().close)
+
+
+def _cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

@@ -1,0 +1,1 @@
+"""Engines as Ray actors, behind one `Backend`."""

@@ -1,0 +1,115 @@
+"""A Ray node on loopback that lives exactly as long as the process that started it.
+
+`ray.init` and `ray start` both run Ray's API server, even without a dashboard and with usage
+reporting off, and that asks the cloud providers' metadata addresses where it is. Ray has no switch
+for it, so the node is put together here, without that server.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from rollout_grpc.core.errors import StartupError
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name it holds on Linux too. Ray then takes loopback for its own address, where it
+    # would look for the route to a public DNS server, and listens nowhere else.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+_LEAN = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    # By default, a trainer on the same machine would have the first call on every core.
+    "RAY_worker_niceness": "0",
+}
+
+
+def new_credentials() -> dict[str, str]:
+    """Ray's ports run any code for whoever reaches them, and every local user reaches loopback."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+class LocalNode:
+    """The head of a new cluster, or one more node of the cluster at `join`."""
+
+    def __init__(self, cpus: int, credentials: Mapping[str, str], join: str | None = None) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, json.dumps({"num_cpus": cpus, "gcs_address": join})],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**_LEAN, **os.environ, **QUIET, **credentials},
+            # Ctrl-C is for the server, which still needs Ray while it drains.
+            start_new_session=True,
+        )
+
+    def wait_for_address(self) -> str:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            for line in output:
+                if line.startswith("address "):
+                    return line.split()[1]
+        raise StartupError("The local Ray did not start. Its own error is above.")
+
+    def stop(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._process.wait()
+
+
+def _start(folder: str, settings: dict[str, Any]) -> Any:
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class NodeWithoutApiServer(Node):
+        def start_api_server(self, *args: Any, **kwargs: Any) -> None:
+            pass
+
+    if not hasattr(Node, "start_api_server"):
+        sys.exit("This release of Ray starts its API server in a way that cannot be turned off.")
+    head = settings["gcs_address"] is None
+    parameters = RayParams(
+        **settings,
+        node_ip_address="127.0.0.1",
+        resources={"TPU": 0},  # Ray would ask a metadata address about any that it found.
+        temp_dir=folder,
+        session_name="session",  # The default leaves little of a socket path's 104 bytes.
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        dashboard_agent_listen_port=0,
+    )
+    return NodeWithoutApiServer(parameters, head=head, shutdown_at_exit=False)
+
+
+def _main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    folder = tempfile.mkdtemp(prefix="rollout-ray-")
+    try:
+        node = _start(folder, json.loads(sys.argv[1]))
+        os.write(1, f"address {node.gcs_address}\n".encode())
+        sys.stdin.buffer.read()
+    finally:
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _main()

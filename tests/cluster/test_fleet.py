@@ -1,0 +1,309 @@
+"""Replicas that die at chosen moments. test_on_ray.py has real processes, at fewer moments."""
+
+import asyncio
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rollout_client.calls import join_samples
+from rollout_grpc.cluster.replicas import link, messages
+from rollout_grpc.core.errors import (
+    InvalidRequestError,
+    PreconditionError,
+    ServerError,
+    UnavailableError,
+)
+from rollout_grpc.core.generation import GenerateRequest, SamplingParams
+from rollout_grpc.core.scoring import ScoreRequest
+from tests.cluster.fleets import running_fleet
+from tests.cluster.parts import (
+    PROMPT,
+    assert_all_serve,
+    assert_right,
+    assert_serves,
+    nudged,
+    wait_until_back,
+    with_lora,
+)
+from tests.support.models import oracle_logprobs
+from tests.support.servers import wait_until
+
+LONG = {"max_tokens": 400, "ignore_eos": True}
+
+
+@pytest.fixture
+def rig(folder):
+    with running_fleet(folder) as rig:
+        yield rig
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(4) as pool:
+        yield pool
+
+
+def busy_replica(client):
+    (index,) = [
+        r.index for r in client.info().replicas if r.running_sequences + r.waiting_sequences
+    ]
+    return index
+
+
+def kill_all(rig):
+    for actor in rig.actors:
+        actor.may_start = False
+        actor.kill()
+    wait_until(lambda: not any(replica.ready for replica in rig.client.info().replicas))
+
+
+def let_all_start(rig):
+    for actor in rig.actors:
+        actor.may_start = True
+
+
+def test_a_group_that_moves_is_the_group_that_would_have_been(rig):
+    client, options = rig.client, {"n": 3, "seed": 1, "max_tokens": 150, "ignore_eos": True}
+    expected = client.generate("Once", **options)
+    counted = client.info().counters.generated_tokens
+
+    stream = client.stream("Once", **options)
+    pieces = [next(stream) for _ in range(7)]
+    client.pause()
+    rig.actors[busy_replica(client)].kill()
+    wait_until_back(client, restarts=1)
+    client.resume()
+
+    for sample, right in zip(join_samples([*pieces, *stream]), expected, strict=True):
+        assert (sample.token_ids, sample.text) == (right.token_ids, right.text)
+        assert sample.logprobs == pytest.approx(right.logprobs, abs=1e-3)
+    assert client.info().counters.generated_tokens == 2 * counted
+
+
+def test_scoring_moves_but_never_mixes_weights(rig, models):
+    tokens = [index % 250 for index in range(500)]
+    request = ScoreRequest(token_ids=tuple(tokens), k=300)
+
+    async def half_read():
+        pieces = rig.backend.score(request)
+        return pieces, await anext(pieces)
+
+    async def rest(pieces):
+        return [position.logprob async for piece in pieces for position in piece.positions]
+
+    # The reader's window holds the later positions back, on a replica that then dies.
+    (moving, first), (mixing, _) = rig.run(half_read()), rig.run(half_read())
+    kill_all(rig)
+    let_all_start(rig)
+    logprobs = [position.logprob for position in first.positions] + rig.run(rest(moving))
+    assert logprobs == pytest.approx(oracle_logprobs(models[0], tokens[:1], tokens[1:]), abs=1e-3)
+
+    rig.client.push_weights(models[1], policy_version=0)
+    with pytest.raises(UnavailableError, match="have been replaced"):
+        rig.run(rest(mixing))
+
+
+def test_a_replica_that_dies_in_any_phase_of_an_update_catches_up(rig, models):
+    for version, phase in enumerate(["begin", "write", "prepare", "commit"], 1):
+        rig.actors[version % 2].dies_at = phase
+        model = models[version % 3 + 1]
+        assert rig.client.push_weights(model).policy_version == version
+        wait_until_back(rig.client, restarts=version)
+        assert_all_serve(rig.client, model, version)
+    assert rig.client.info().updates.count == 4
+
+
+def test_nothing_is_committed_until_all_have_staged(rig, models, pool):
+    slow, quick = rig.actors
+    slow.held_at = "prepare"
+    push = pool.submit(rig.client.push_weights, models[1])
+    wait_until(lambda: "prepare" in slow.heard and "prepare" in quick.heard)
+    assert [replica.policy_version for replica in rig.client.info().replicas] == [0, 0]
+    assert "commit" not in quick.heard
+    slow.held_at = None
+    assert push.result().policy_version == 1
+
+
+def test_a_replica_that_refuses_the_commit_serves_nothing_until_it_has_caught_up(rig, models):
+    def refuse(*_):
+        raise PreconditionError("Not now.")
+
+    rig.actors[0].backend._engine.commit = refuse
+    rig.actors[0].may_start = False
+    rig.client.push_weights(models[1])
+    assert [replica.ready for replica in rig.client.info().replicas] == [False, True]
+    assert_serves(rig.client, models[1], 1)
+    let_all_start(rig)
+    wait_until_back(rig.client, restarts=1)
+    assert_all_serve(rig.client, models[1], 1)
+
+
+def test_bad_repeated_and_delta_updates_act_alike_on_a_deep_tree(folder, models):
+    with running_fleet(folder, count=5) as rig:
+        client, broken = rig.client, copy.deepcopy(models[1])
+        broken.model.norm.weight.data[3] = float("nan")
+        with pytest.raises(InvalidRequestError, match=r"model\.norm\.weight"):
+            client.push_weights(broken)
+        assert_all_serve(client, models[0], 0)
+
+        whole = client.push_weights(models[1], delta=True, update_id="once")
+        rig.actors[0].kill()
+        wait_until_back(client, restarts=1)
+        assert client.push_weights(models[1], delta=True, update_id="once").policy_version == 1
+        delta = client.push_weights(stepped := nudged(models[1]), delta=True)
+        assert delta.bytes_received < whole.bytes_received / 5
+        assert_all_serve(client, stepped, 2)
+        assert client.verify_weights(stepped) == 2
+
+
+def test_a_new_replica_gets_the_adapters_the_pause_and_the_sleep(rig, models, pool):
+    client, adapted = rig.client, with_lora(models[1])
+    client.push_weights(models[1])
+    for name in ("kept", "kept", "dropped"):
+        client.push_weights(adapted, adapter=name)
+    client.unload_adapter("dropped")
+    client.pause()
+    client.sleep()
+    rig.actors[0].kill()
+    wait_until_back(client, restarts=1)
+
+    info = rig.run(rig.actors[0].backend.info())
+    assert (info.paused, info.sleep_level, info.policy_version) == (True, 1, 1)
+    assert [(adapter.name, adapter.policy_version) for adapter in info.adapters] == [("kept", 2)]
+    client.wake()
+    assert_all_serve(client, adapted, 2, adapter="kept")
+
+
+def test_a_replica_that_starts_during_the_deeper_sleep_waits_for_weights(rig, models):
+    client = rig.client
+    client.push_weights(models[1])
+    client.sleep(2)
+    rig.actors[1].kill()
+    wait_until_back(client, restarts=1)
+    assert rig.run(rig.actors[1].backend.info()).needs_weights
+    with pytest.raises(PreconditionError, match="whole update"):
+        client.wake()
+    assert client.push_weights(models[2]).policy_version == 2
+    assert_all_serve(client, models[2], 2)
+
+
+def test_the_checkpoint_is_never_served_in_place_of_lost_weights(rig, models):
+    client, adapted = rig.client, with_lora(models[2])
+    client.push_weights(models[1], update_id="first")
+    client.push_weights(adapted, adapter="kept")
+    instance = client.info().instance_id
+    kill_all(rig)
+    let_all_start(rig)
+    wait_until(lambda: all(replica.process_id for replica in client.info().replicas))
+
+    info = client.info()
+    assert (info.needs_weights, info.instance_id != instance) == (True, True)
+    with pytest.raises(UnavailableError, match="whole update"):
+        client.generate(PROMPT)
+    with pytest.raises(PreconditionError):
+        client.push_weights({"model.norm.weight": models[2].model.norm.weight}, partial=True)
+    assert client.push_weights(models[2], update_id="first").policy_version == 2
+    assert_all_serve(client, models[2], 2)
+    assert_serves(client, adapted, 1, adapter="kept")
+
+
+def test_a_donor_that_dies_leaves_no_half_copied_weights(rig, models):
+    rig.client.push_weights(models[1])
+    rig.actors[1].dies_at = "export"
+    rig.actors[0].kill()
+    wait_until(lambda: rig.client.info().needs_weights)
+    rig.client.push_weights(models[2])
+    wait_until_back(rig.client, restarts=2)
+    assert_all_serve(rig.client, models[2], 2)
+
+
+def test_requests_that_wait_for_a_replica_can_be_aborted_or_go_on(rig, models, pool):
+    client = rig.client
+    kill_all(rig)
+    aborted = pool.submit(client.generate, PROMPT, n=2, request_id="unwanted")
+    served = pool.submit(assert_serves, client, models[0], 0)
+    wait_until(lambda: client.info().waiting_sequences == 3)
+    assert client.abort("unwanted") == 2
+    assert [(s.finish_reason, s.token_ids) for s in aborted.result()] == [("abort", ())] * 2
+    let_all_start(rig)
+    served.result()
+
+
+def test_a_drain_during_sleep_is_refused_by_all(rig, models):
+    client = rig.client
+    stream = client.stream(PROMPT, **LONG)
+    pieces = [next(stream)]
+    client.sleep()
+    with pytest.raises(PreconditionError, match="drained"):
+        client.push_weights(models[1], in_flight="drain")
+    client.push_weights(models[1])
+    client.wake()
+    (sample,) = join_samples([*pieces, *stream])
+    assert set(sample.policy_versions) == {0, 1}
+    assert_right(models, PROMPT, sample.token_ids, sample.logprobs, sample.policy_versions)
+    assert sum(replica.restarts for replica in client.info().replicas) == 0
+
+
+def test_a_caller_that_stops_reading_holds_its_samples_back(rig):
+    request = GenerateRequest(
+        prompt_token_ids=tuple(PROMPT),
+        n=8,
+        top_logprobs=300,
+        stream=True,
+        sampling=SamplingParams(**LONG),
+    )
+    pieces = rig.backend.generate(request)
+
+    async def read(count):
+        for _ in range(count):
+            await anext(pieces)
+
+    def held_back():
+        info = rig.client.info()
+        return info.waiting_sequences == 8 and info.counters.generated_tokens
+
+    rig.run(read(1))
+    made = wait_until(held_back)
+    assert made * 600 < 4 * messages.WINDOW
+    rig.run(read(made + 50))
+    rig.run(pieces.aclose())
+    wait_until(lambda: (i := rig.client.info()).running_sequences + i.waiting_sequences == 0)
+
+
+def test_requests_leave_a_silent_replica_and_a_failed_engine(rig, models, monkeypatch):
+    monkeypatch.setattr(link, "SILENT_SECONDS", 1)
+    rig.actors[0].held_at = "generate"
+    assert_serves(rig.client, models[0], 0)
+    monkeypatch.undo()
+    rig.actors[0].held_at = None
+    wait_until(lambda: all(replica.ready for replica in rig.client.info().replicas))
+
+    def fail(*_):
+        raise SystemError("The device fell off the bus.")
+
+    restarts = rig.client.info().replicas[0].restarts
+    rig.actors[0].backend._engine._executor.execute = fail
+    assert_serves(rig.client, models[0], 0, [7, 8, 9])
+    assert rig.client.info().replicas[0].restarts == restarts + 1
+
+
+def test_a_request_that_kills_every_replica_is_given_up(rig):
+    for actor in rig.actors:
+        send = actor.send
+
+        async def deadly(orders, actor=actor, send=send):
+            actor.dies_at = "generate"
+            await send(orders)
+
+        actor.send = deadly
+    with pytest.raises(ServerError, match="4 replicas died"):
+        rig.client.generate(PROMPT)
+
+
+def test_the_server_fails_when_no_replica_can_start(rig):
+    for actor in rig.actors:
+        actor.can_load = False
+        actor.kill()
+    failure = rig.run(asyncio.wait_for(rig.backend.failure(), 30))
+    assert "No replica can be started again" in str(failure)

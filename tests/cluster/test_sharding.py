@@ -1,0 +1,117 @@
+"""One server for a dense model and one for a mixture of experts, each on two ranks."""
+
+import copy
+import os
+
+import psutil
+import pytest
+
+from rollout_client import RolloutClient
+from rollout_grpc.core.errors import InvalidRequestError, RolloutError
+from tests.cluster.parts import (
+    PROMPT,
+    all_ended,
+    assert_serves,
+    family,
+    listening_hosts,
+    nudged,
+    with_lora,
+)
+from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
+from tests.support.servers import running_server, wait_until
+
+# An odd vocabulary splits unevenly, and a row-sharded layer's bias must be added only once.
+SETTINGS = {
+    "llama": {"vocab_size": 301, "attention_bias": True, "mlp_bias": True},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "tie_word_embeddings": False,
+    },
+}
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def models(kind):
+    return [tiny_model(kind, seed, **SETTINGS[kind]) for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def server(models, tmp_path_factory):
+    folder = save_checkpoint(models[0], tmp_path_factory.mktemp("model"))
+    with running_server(folder, "--tensor-parallel", 2) as server:
+        yield server
+
+
+def test_it_matches_the_oracle_before_and_after_an_update(client, models):
+    for version, model in enumerate(models[:2]):
+        if version:
+            client.push_weights(model)
+        assert_serves(client, model, version, n=3)
+        scored = [position.logprob for position in client.score_top_k(PROMPT).positions]
+        assert scored == pytest.approx(oracle_logprobs(model, PROMPT[:1], PROMPT[1:]), abs=1e-3)
+        assert client.verify_weights(model) == version
+
+
+def test_checkpoints_deltas_and_parts_reach_the_shards(client, models, tmp_path):
+    client.push_weights(save_checkpoint(models[2], tmp_path), policy_version=5)
+    assert_serves(client, models[2], 5)
+
+    whole = client.push_weights(models[1].state_dict(), delta=True)
+    delta = client.push_weights(stepped := nudged(models[1]), delta=True)
+    assert delta.bytes_received < whole.bytes_received / 5
+    assert_serves(client, stepped, 7)
+
+    layer = stepped.model.layers[1].self_attn.o_proj
+    layer.weight.data.neg_()
+    client.push_weights({"model.layers.1.self_attn.o_proj.weight": layer.weight}, partial=True)
+    assert_serves(client, stepped, 8)
+
+
+def test_a_bad_update_changes_no_shard(client, models):
+    client.push_weights(models[1], policy_version=1)
+    broken = copy.deepcopy(models[2])
+    broken.model.norm.weight.data[0] = float("inf")
+    with pytest.raises(InvalidRequestError, match="not finite"):
+        client.push_weights(broken)
+    assert_serves(client, models[1], 1)
+
+
+def test_an_adapter_is_split_as_its_layers_are(client, models):
+    client.push_weights(models[0], policy_version=0)
+    for version in (1, 2):
+        adapted = with_lora(models[0], ["q_proj", "v_proj", "o_proj"], seed=version)
+        client.push_weights(adapted, adapter="tuned")
+        assert_serves(client, adapted, version, adapter="tuned")
+    assert_serves(client, models[0], 0)
+
+
+def test_it_sleeps_and_is_woken_by_weights(client, models):
+    client.sleep(2)
+    client.push_weights(models[2], policy_version=2)
+    assert_serves(client, models[2], 2)
+
+
+def test_the_ranks_listen_on_loopback_alone(server):
+    assert listening_hosts([psutil.Process(server.process.pid), *family(server)]) == {"127.0.0.1"}
+
+
+def test_the_death_of_either_rank_ends_both(server, kind):
+    """Last, since it ends the server."""
+    (follower,) = family(server)
+    with RolloutClient(server.address, timeout=60, retries=0) as client:
+        stream = client.stream(PROMPT, max_tokens=450, ignore_eos=True)
+        next(stream)
+        os.kill(follower.pid if kind == "llama" else server.process.pid, 9)
+        with pytest.raises(RolloutError):
+            list(stream)
+    assert server.process.wait(60) != 0
+    wait_until(lambda: all_ended([follower]))
+    if kind == "llama":
+        assert "error: Rank 1 of --tensor-parallel 2 has ended" in server.output
