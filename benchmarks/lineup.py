@@ -15,6 +15,7 @@ class Entry:
     """See `Worker`."""
     workloads: tuple[str, ...]
     python: str = sys.executable
+    compiles: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -28,12 +29,14 @@ def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
         "ceiling": Entry("matrix products alone", "ceiling:Ceiling", everything),
         "generate": Entry("generate", "transformers_peers:Generate", everything),
         "batching": Entry(
-            "continuous batching", "transformers_peers:ContinuousBatching 32 256", _SAMPLING
+            "continuous batching", "transformers_peers:ContinuousBatching 32 256 8", _SAMPLING
         ),
         "native": Entry("--runner native", "rollout:Rollout --runner=native", ("group",)),
     }
     if vllm_python:
-        entries["vllm"] = Entry("vLLM", "vllm_peer:Vllm", (*_SAMPLING, "score"), vllm_python)
+        entries["vllm"] = Entry(
+            "vLLM", "vllm_peer:Vllm", (*_SAMPLING, "score"), vllm_python, compiles=True
+        )
     if device == "cpu":
         entries["deterministic"] = Entry(
             "--deterministic", "rollout:Rollout --deterministic", ("group", "single")

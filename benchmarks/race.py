@@ -68,7 +68,7 @@ def race(
 @contextlib.contextmanager
 def _warm_worker(entry: Entry, setup: Setup) -> Iterator[Worker]:
     with contextlib.closing(Worker(entry.recipe.split(), setup, entry.python)) as worker:
-        worker.run(warm_up(random.Random(0)))
+        worker.run(warm_up(random.Random(0), 32 if entry.compiles else 4))
         print(f"Started {entry.title}. {worker.note}")
         yield worker
 

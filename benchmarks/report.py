@@ -46,7 +46,8 @@ def largest_error(results: Results) -> float:
 def spread(values: Sequence[float]) -> str:
     low, middle, high = (pick(values) for pick in (min, statistics.median, max))
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+    extremes = f" ({low:.{digits}f} to {high:.{digits}f})" if values[1:] else ""
+    return f"{middle:.{digits}f}{extremes}"
 
 
 def chart(results: Results, entries: Mapping[str, Entry], title: str, path: Path) -> None:

@@ -88,6 +88,6 @@ WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
 }
 
 
-def warm_up(rng: random.Random) -> Job:
-    """Meets every batch size up to 32, so that no engine compiles one while it is timed."""
-    return Job([[_tokens(rng, 8) for _ in range(32)]], list(range(1, 33)))
+def warm_up(rng: random.Random, largest: int) -> Job:
+    """Meets every batch size up to `largest`, so that no engine compiles one while it is timed."""
+    return Job([[_tokens(rng, 8) for _ in range(largest)]], list(range(1, largest + 1)))

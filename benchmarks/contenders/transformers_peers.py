@@ -58,16 +58,18 @@ class Generate(Contender):
 
 
 class ContinuousBatching(Contender):
-    def __init__(self, setup: Setup, page_size: str, max_batch_tokens: str) -> None:
+    def __init__(self, setup: Setup, page_size: str, max_batch_tokens: str, requests: str) -> None:
+        """Its attention costs the square of the batch, so a CPU does best with few `requests`."""
         config = ContinuousBatchingConfig(
             page_size=int(page_size),
             num_blocks=49_152 // int(page_size),
             max_batch_tokens=int(max_batch_tokens),
+            max_requests_per_batch=int(requests),
             return_logprobs=True,
         )
         self._manager = load(setup).init_continuous_batching(continuous_batching_config=config)
         self._manager.start()
-        self.note = f"pages of {page_size} tokens, steps of {max_batch_tokens}"
+        self.note = f"pages of {page_size} tokens, steps of {max_batch_tokens}, {requests} requests"
 
     def sample(self, prompts: list[Tokens], job: Job) -> list[Completion]:
         names = [
