@@ -16,6 +16,8 @@ from rollout_grpc.server.grpc_server import GrpcServer
 __all__ = ["EmbeddedServer", "EngineOptions"]
 
 _ANY_PORT = Endpoint("127.0.0.1", 0)
+# transformers patches its own classes while it loads, so two loads at once corrupt each other.
+_loading = threading.Lock()
 
 
 class EmbeddedServer:
@@ -54,7 +56,8 @@ class EmbeddedServer:
 
     async def _run(self, options: EngineOptions, wrap: Callable[[Backend], Backend]) -> None:
         try:
-            backend = LocalBackend.start(options, lambda _: None)
+            with _loading:
+                backend = LocalBackend.start(options, lambda _: None)
             try:
                 await self._serve(wrap(backend))
             finally:

@@ -96,7 +96,7 @@ class Extras:
     ) -> None:
         self._options, self._tls, self._say = options, tls, say
         self._gate = Gate(access, options.http_allowed_host or ())
-        self._status = StatusLine(say, options.status_seconds)
+        self._status = StatusLine(options.status_seconds)
         errors = {"grpc": grpc_errors, "http": self._gate.errors}
         self._metrics = Metrics(errors, lambda: self._status.tokens_per_second)
         self._doors: list[_Door] = []
@@ -121,7 +121,7 @@ class Extras:
     def serve(self, backend: Backend) -> Backend:
         """Returns the backend that gRPC is to serve too."""
         if self._options.log_prompts:
-            backend = cast("Backend", PromptLog(backend, self._say))
+            backend = cast("Backend", PromptLog(backend))
         self._gate.open(backend)
         self._status.start(backend)
         if self.http_url:

@@ -26,7 +26,7 @@ _LOAD: _Table = {
     "finished_samples_total": ("counters.finished_samples", "Samples that reached their end."),
     "prompt_tokens_total": ("counters.prompt_tokens", "Prompt tokens, once for each sample."),
     "cached_prompt_tokens_total": ("counters.cached_prompt_tokens", "Prompt tokens found cached."),
-    "preemptions_total": ("counters.preemptions", "Times a running sequence had to wait again."),
+    "preemptions_total": ("counters.preemptions", "Times a sequence lost its place in the cache."),
 }
 _SERVER: _Table = {
     **_LOAD,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Callable
+import logging
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
 from rollout_grpc.core.generation import GenerateRequest, Sample
@@ -12,12 +13,14 @@ from rollout_grpc.core.scoring import ScoreRequest, Scores
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
 
+_log = logging.getLogger(__name__)
+
 
 class PromptLog:
     """Stands for the backend. A prompt is written as JSON, so that it cannot forge a line."""
 
-    def __init__(self, backend: Backend, say: Callable[[str], None]) -> None:
-        self._backend, self._say = backend, say
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -32,4 +35,4 @@ class PromptLog:
         return self._backend.score(request)
 
     def _write(self, kind: str, request: GenerateRequest | ScoreRequest, prompt: object) -> None:
-        self._say(f"{kind} {json.dumps({'request_id': request.request_id, 'prompt': prompt})}")
+        _log.info("%s %s", kind, json.dumps({"request_id": request.request_id, "prompt": prompt}))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rollout_grpc.core.errors import RolloutError
@@ -14,10 +14,12 @@ from rollout_grpc.core.info import Counters, ServerInfo
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
 
+_log = logging.getLogger(__name__)
+
 
 class StatusLine:
-    def __init__(self, say: Callable[[str], None], seconds: float) -> None:
-        self._say, self._seconds = say, seconds
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._task: asyncio.Task[None] | None = None
         self.tokens_per_second = 0.0
         """Over the last interval."""
@@ -39,7 +41,7 @@ class StatusLine:
                 tokens = max(0, info.counters.generated_tokens - before.generated_tokens)
                 self.tokens_per_second = tokens / (now - then)
                 if info.counters != before or info.running_sequences or info.waiting_sequences:
-                    self._say(describe(info, before, now - then))
+                    _log.info("%s", describe(info, before, now - then))
                 before, then = info.counters, now
 
 

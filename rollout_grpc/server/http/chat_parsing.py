@@ -35,7 +35,7 @@ def _familys_template(codec: TextCodec) -> Json | None:
         from transformers.cli.serving.utils import get_response_template
     except ImportError:  # Its serving code is not part of its stable interface.
         return None
-    config: Any = SimpleNamespace(model_type=getattr(codec, "model_type", ""))
+    config: Any = SimpleNamespace(model_type=codec.model_type)
     return get_response_template(codec.tokenizer, config)
 
 

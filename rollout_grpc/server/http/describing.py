@@ -4,13 +4,13 @@ from importlib.metadata import version as installed_version
 
 from fastapi import Request, Response
 
+from rollout_grpc.core.adapters import MAX_ADAPTERS, MAX_RANK
 from rollout_grpc.server import metrics
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.served import Provided
 
 VLLM_VERSION = "0.32.0"
 """The release whose routes these follow. Clients decide by it what they may ask for."""
-_NO_LIMIT = 2**31 - 1
 
 
 async def health(served: Provided) -> Response:
@@ -54,7 +54,7 @@ async def server_info(served: Provided) -> Json:
     """The parts of vLLM's configuration that clients ask for."""
     info = served.facts
     loads_adapters = served.adapter_root is not None
-    lora = {"max_lora_rank": _NO_LIMIT, "max_loras": _NO_LIMIT} if loads_adapters else None
+    lora = {"max_lora_rank": MAX_RANK, "max_loras": MAX_ADAPTERS} if loads_adapters else None
     return {
         "instance_id": info.instance_id,
         "vllm_config": {

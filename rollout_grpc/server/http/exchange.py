@@ -104,7 +104,11 @@ class _Exchange:
             self._check_type()
         parts, more = [], True
         while more:
-            message = await _patiently(self._receive())
+            try:
+                message = await _patiently(self._receive())
+            except _ClientGone:
+                reason = f"The body stood still for {PATIENCE_SECONDS:g} s."
+                raise Refusal(reason, status=408, code="deadline_exceeded") from None
             if message["type"] != "http.request":
                 raise _ClientGone
             parts.append(message.get("body", b""))

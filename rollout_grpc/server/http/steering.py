@@ -10,12 +10,14 @@ from fastapi import Query
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.errors import PermissionDeniedError, PreconditionError
+from rollout_grpc.core.peft_folders import CONFIG_FILE, TENSOR_FILE
+from rollout_grpc.server.adapter_folders import load_adapter_folder
 from rollout_grpc.server.http.bodies import AbortBody, AdapterFolder, AdapterName
 from rollout_grpc.server.http.failures import Refusal
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.served import Provided
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_ADAPTER_FILES = CONFIG_FILE, TENSOR_FILE
 
 
 async def pause(
@@ -61,8 +63,6 @@ async def reset_prefix_cache(served: Provided) -> Json:
 
 async def load_lora_adapter(body: AdapterFolder, served: Provided) -> Json:
     """Loads a PEFT folder from under --adapter-root, in place of any adapter of that name."""
-    from rollout_grpc.server.adapter_folders import load_adapter_folder
-
     if served.adapter_root is None:
         raise PreconditionError(
             "This server loads no adapter by path. Start it with --adapter-root FOLDER, or send "

@@ -1,0 +1,84 @@
+"""Samples as messages, and tokens as text."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from rollout_client.testing import RolloutServer
+from rollout_grpc.server.http.spelling import Speller
+from tests.support.http import http_client
+from tests.support.models import tiny_model
+
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+CALL = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+CALLED = ("f", {"a": 1})
+CASES = [
+    (f"Wait. {CALL}{CALL}", TOOLS, "Wait. ", [CALLED] * 2, "tool_calls"),
+    (CALL * 2, TOOLS | {"parallel_tool_calls": False}, "", [CALLED], "tool_calls"),
+    (CALL, {}, CALL, [], "stop"),
+    ("é <tool_call>{oops}</tool_call> on", TOOLS, "é <tool_call>{oops}</tool_call> on", [], "stop"),
+    ('<tool_call>{"a": 1}</tool_call>', TOOLS, '<tool_call>{"a": 1}</tool_call>', [], "stop"),
+    (f"So {CALL}", TOOLS | {"max_tokens": 8}, 'So <tool_call>{"na', [], "length"),
+    (f"{CALL}one, two", TOOLS | {"stop": ", t"}, "one", [CALLED], "tool_calls"),
+    ("a<|pad|>b", TOOLS, "ab", [], "stop"),
+]
+
+
+def ask(http, **options):
+    """Content, reasoning, calls and the finish reason, which streaming must not change."""
+    body = {"messages": [{"role": "user", "content": "?"}]} | options
+    reply = http.post("/v1/chat/completions", json=body)
+    assert reply.status_code == 200, reply.text
+    lines = http.post("/v1/chat/completions", json=body | {"stream": True}).text.split("data: ")
+    streamed = [json.loads(line)["choices"][0] for line in lines[1:-1]]
+    results = []
+    for choices, key in ((reply.json()["choices"], "message"), (streamed, "delta")):
+        parts = [choice[key] for choice in choices]
+        texts = ["".join(p.get(k) or "" for p in parts) for k in ("content", "reasoning_content")]
+        functions = [call["function"] for part in parts for call in part.get("tool_calls", ())]
+        calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
+        results.append((*texts, calls, choices[-1]["finish_reason"]))
+    assert results[0] == results[1]
+    return results[0]
+
+
+def test_calls_are_parsed_and_nothing_else_is_lost(chat_folder):
+    script = [case[0] for case in CASES for _ in range(2)]
+    server = RolloutServer(chat_folder, script=script, http=True, portable=False)
+    with server, http_client(server.http_url) as http:
+        for _, options, content, calls, reason in CASES:
+            assert ask(http, **options) == (content, "", calls, reason)
+
+
+@pytest.fixture
+def without_template(chat_folder):
+    tokenizer = AutoTokenizer.from_pretrained(chat_folder)
+    tokenizer.response_template = None
+    tokenizer.init_kwargs.pop("response_template", None)
+    return tokenizer
+
+
+def test_a_qwen_without_a_response_template_gets_transformers_own(without_template):
+    script = [f"<think>\nHm, so.\n</think>\n\nI will ask.\n{CALL}"] * 2
+    model = tiny_model("qwen3")
+    server = RolloutServer(model, tokenizer=without_template, script=script, http=True)
+    with server, http_client(server.http_url) as http:
+        assert ask(http, **TOOLS) == ("I will ask.", "Hm, so.", [CALLED], "tool_calls")
+
+
+def test_tools_are_refused_where_calls_could_not_be_read(without_template):
+    server = RolloutServer(tiny_model(), tokenizer=without_template, http=True)
+    with server, http_client(server.http_url) as http:
+        body = {"messages": [{"role": "user", "content": "?"}]} | TOOLS
+        assert http.post("/v1/chat/completions", json=body).json()["error"]["param"] == "tools"
+
+
+def test_a_sentencepiece_token_keeps_its_space_and_its_byte():
+    backend = Tokenizer(models.BPE({"a": 0, "▁b": 1, "<0xE2>": 2}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    speller = Speller(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert [speller.text(token) for token in range(4)] == ["a", " b", r"bytes:\xe2", "token_id:3"]
+    assert [speller.raw(token) for token in range(4)] == [b"a", b" b", b"\xe2", b""]
