@@ -1,1 +1,1 @@
-"""The parts of the demo: its task, and how it shows progress and results."""
+"""The task that the examples train on, and how the demo shows progress and results."""

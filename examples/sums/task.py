@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rollout_client import FinishReason, RolloutClient
+from rollout_client import FinishReason, RolloutClient, Sample
 
 MAX_TOKENS = 16
 Row = dict[str, Any]
@@ -38,6 +38,11 @@ class Reply:
     text: str
     tokens: int
     ended: bool
+
+    @classmethod
+    def of(cls, row: Row, sample: Sample) -> "Reply":
+        question, ended = row["prompt"][-1]["content"], sample.finish_reason == FinishReason.STOP
+        return cls(question, row["total"], sample.text, len(sample.token_ids), ended)
 
     @property
     def right(self) -> bool:
@@ -76,19 +81,8 @@ def evaluate(client: RolloutClient, rows: list[Row], samples: int = 8) -> Evalua
     """Samples as training does, and with the same seeds each time."""
 
     def ask(seed: int, row: Row) -> list[Reply]:
-        question = row["prompt"][-1]["content"]
-        return [
-            Reply(
-                question,
-                row["total"],
-                sample.text,
-                len(sample.token_ids),
-                sample.finish_reason == FinishReason.STOP,
-            )
-            for sample in client.generate(
-                row["prompt"], n=samples, max_tokens=MAX_TOKENS, seed=seed
-            )
-        ]
+        group = client.generate(row["prompt"], n=samples, max_tokens=MAX_TOKENS, seed=seed)
+        return [Reply.of(row, sample) for sample in group]
 
     with ThreadPoolExecutor(len(rows)) as pool:
         return Evaluation(list(pool.map(ask, itertools.count(), rows)))

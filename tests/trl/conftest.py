@@ -1,6 +1,47 @@
+"""A new interpreter takes over ten seconds to import TRL, so most tests fork their processes."""
+
+import multiprocessing
+from multiprocessing import context, forkserver
+
 import pytest
 
 from rollout_client import RolloutClient
+from rollout_client.trl.serving import local_server
+from tests.support import forking
+
+
+@pytest.fixture(scope="session")
+def worker_template():
+    modules = ["tests.trl.parts", "rollout_client.trl.distillation"]
+    multiprocessing.set_forkserver_preload(modules)
+    forkserver.ensure_running()
+
+
+@pytest.fixture(scope="module")
+def forked_workers(worker_template):
+    """TRL's worker still gets everything pickled, and shares no memory with the trainer."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(context.SpawnProcess, "_Popen", vars(context.ForkServerProcess)["_Popen"])
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_servers():
+    """The process of each server that a trainer has started, and its environment."""
+    started, spawn = [], local_server._spawn
+
+    def fork(module, arguments, output, env):
+        if forking.available():
+            process = forking.ForkedProcess(module, arguments, output, env, None)
+        else:
+            process = spawn(module, arguments, output, env)
+        process.env = env
+        started.append(process)
+        return process
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local_server, "_spawn", fork)
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -9,4 +50,6 @@ def address(server, model):
     with RolloutClient(server.address) as client:
         version = client.info().policy_version
         yield server.address
+        for adapter in client.info().adapters:
+            client.unload_adapter(adapter.name)
         client.push_weights(model, policy_version=version)

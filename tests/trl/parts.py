@@ -1,16 +1,21 @@
 """What the tests hand to a trainer. It is a module, because TRL's worker imports it by name."""
 
+import asyncio
 import json
+import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl.chat_template_utils import qwen3_template
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
 
-from rollout_client.trl import AsyncGRPOConfig
+from rollout_client import AsyncRolloutClient, RolloutClient, WeightMismatchError
+from rollout_client.trl import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig
 from tests.support.models import VOCAB_SIZE, tiny_tokenizer
 
 TOOL_TEMPLATE = (
@@ -25,21 +30,45 @@ TOOL_TEMPLATE = (
 )
 
 
+GAP = "sampling/sampling_logp_difference/max"
+# Precision and the device are left to the defaults, which must suit a CPU.
+SETTINGS = {
+    "max_steps": 2,
+    "learning_rate": 1e-3,
+    "max_completion_length": 8,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "vllm_server_timeout": 120,
+}
+
+
 def config(folder, **changes):
-    """It leaves precision and the device to the defaults, which must suit a CPU."""
-    settings = {
-        "max_steps": 2,
-        "learning_rate": 1e-3,
-        "num_generations": 4,
-        "max_completion_length": 8,
-        "token_budget": 96,
-        "max_staleness": 2,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "vllm_server_timeout": 120,
-    }
+    settings = SETTINGS | {"num_generations": 4, "token_budget": 96, "max_staleness": 2}
     return AsyncGRPOConfig(str(folder), **settings | changes)
+
+
+def grpo_config(folder, **changes):
+    settings = SETTINGS | {"num_generations": 4, "per_device_train_batch_size": 8}
+    return GRPOConfig(str(folder), **settings | changes)
+
+
+def train_async_grpo(model_folder, address, folder, **changes):
+    """Trains for three steps, and checks what must hold against any server."""
+    args = config(folder, **{"rollout_server": address, "max_steps": 3} | changes)
+    trainer = AsyncGRPOTrainer(model_folder, low_ids, args, prompts())
+    trainer.train()
+    assert steps(trainer)[0][GAP] < 1e-3
+    assert_serves_what_was_trained(address, trainer, model_folder)
+    return trainer
+
+
+def assert_serves_what_was_trained(address, trainer, model_folder):
+    with RolloutClient(address) as client:
+        client.verify_weights(trainer.model)
+        with pytest.raises(WeightMismatchError):
+            client.verify_weights(model_folder)
 
 
 def prompts(count=64):
@@ -53,6 +82,25 @@ def steps(trainer):
 
 def low_ids(completion_ids, **_):
     return [-float(np.mean(ids)) / VOCAB_SIZE for ids in completion_ids]
+
+
+def constant(completions, **_):
+    return [1.0] * len(completions)
+
+
+def fingerprint(completion_ids, **_):
+    """It tells completions apart, for as long as they differ."""
+    return [float(hash(tuple(ids)) % 1000) / 1000 for ids in completion_ids]
+
+
+def read_the_tool(completions, **_):
+    """A script gives every rollout the same words, and TRL drops groups with equal rewards."""
+    expected = ["assistant", "tool", "assistant"], "doubled 42", "It is 42."
+    return [
+        10.0 * (([m["role"] for m in turns], turns[1]["content"], turns[2]["content"]) == expected)
+        + index / 1000
+        for index, turns in enumerate(completions)
+    ]
 
 
 def tool_tokenizer():
@@ -100,11 +148,19 @@ class Counter:
         return self._total / 100
 
 
+def write_note(folder, **note):
+    with Path(folder, "notes.jsonl").open("a") as file:
+        print(json.dumps(note), file=file)
+
+
+def read_notes(folder):
+    return [json.loads(line) for line in Path(folder, "notes.jsonl").read_text().splitlines()]
+
+
 class UsersLoop(AsyncRolloutLoop):
     """Written against TRL alone. It notes what it sees in the output folder."""
 
     async def setup(self):
-        self._notes = Path(self.config.output_dir, "notes.jsonl")
         self._note(event="setup")
         try:
             await self._post("/v1/completions", {}, 1)
@@ -128,8 +184,40 @@ class UsersLoop(AsyncRolloutLoop):
         return replace(rollout, reward=low_ids([rollout.completion_ids])[0])
 
     def _note(self, **note):
-        with self._notes.open("a") as file:
-            print(json.dumps(note), file=file)
+        write_note(self.config.output_dir, **note)
+
+
+class NotingTurns(AsyncRolloutLoop):
+    """It runs one rollout at a time, so that the server's counters are each turn's own."""
+
+    async def setup(self):
+        self._client = AsyncRolloutClient(self.config.rollout_server)
+        self._alone = asyncio.Lock()
+
+    async def generate_one(self, *args, **kwargs):
+        async with self._alone:
+            return await super().generate_one(*args, **kwargs)
+
+    async def generate_one_turn(self, prompt_ids):
+        before = (await self._client.info()).counters
+        turn = await super().generate_one_turn(prompt_ids)
+        cached = (await self._client.info()).counters.cached_prompt_tokens
+        note = {
+            "prompt": len(prompt_ids),
+            "sampled": len(turn.output_ids),
+            "cached": cached - before.cached_prompt_tokens,
+        }
+        write_note(self.config.output_dir, **note)
+        return turn
+
+
+class AfterStep(TrainerCallback):
+    def __init__(self, step, action):
+        self._step, self._action = step, action
+
+    def on_step_end(self, args, state, *_, **__):
+        if state.global_step == self._step:
+            self._action()
 
 
 class AtTrainEnd(TrainerCallback):
@@ -138,3 +226,16 @@ class AtTrainEnd(TrainerCallback):
 
     def on_train_end(self, *_, **__):
         self._action()
+
+
+def train_fork_and_wait(model_folder, folder, pipe):
+    """Its fork stands for a dataset worker, which holds copies of the trainer's pipes."""
+
+    def fork_and_wait():
+        if fork := os.fork():
+            pipe.send(fork)
+        time.sleep(300)
+        os._exit(0)
+
+    callbacks = [AfterStep(1, fork_and_wait)]
+    AsyncGRPOTrainer(model_folder, low_ids, config(folder), prompts(), callbacks=callbacks).train()

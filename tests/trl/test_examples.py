@@ -1,55 +1,80 @@
-"""The demo and the manual's example, each as a user would run it, on a tiny model."""
+"""The examples and the manual's scripts, each run as the main program, on tiny models."""
 
 import re
-import subprocess
+import runpy
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
+from rollout_client import RolloutClient, WeightMismatchError
 from tests.support.models import END_OF_TURN, save_checkpoint, tiny_model
+from tests.support.programs import ROOT
+from tests.support.servers import running_server
 
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("examples")
+pytestmark = pytest.mark.usefixtures("forked_workers")
 
 
 @pytest.fixture(scope="module")
-def runs(folder):
-    """Both at once, because most of their time goes on imports, on one core."""
+def checkpoint(tmp_path_factory):
     # Replies must end now and then, or every reward is 0 and there is nothing to train on.
     model = tiny_model(tie_word_embeddings=False)
     model.lm_head.weight.data[END_OF_TURN] *= 4
-    checkpoint = save_checkpoint(model, folder / "model")
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trl.md").read_text(), re.DOTALL)
-    script = folder / "train.py"
-    script.write_text(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", checkpoint))
-
-    def run(*arguments):
-        command = [sys.executable, *map(str, arguments)]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    demo = ROOT / "examples/demo.py", "--model", checkpoint, "--steps", 2, "--learning-rate", 0
-    with ThreadPoolExecutor() as pool:
-        return {"manual": pool.submit(run, script), "demo": pool.submit(run, *demo)}
+    return save_checkpoint(model, tmp_path_factory.mktemp("model"))
 
 
-def test_the_manuals_example_trains(runs):
-    assert runs["manual"].result().count("sample/true_staleness_max") == 2
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(script.parent)
+        monkeypatch.setattr(sys, "argv", [str(part) for part in (script, *arguments)])
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
-def test_the_demo_shows_no_change_at_a_learning_rate_of_zero(runs, folder):
-    output = runs["demo"].result()
+@pytest.mark.parametrize(
+    ("page", "metric", "times"),
+    [
+        ("trl.md", "sample/true_staleness_max", 2),
+        ("grpo.md", "sampling/sampling_logp_difference/max", 1),
+        ("distillation.md", "'jsd'", 2),
+    ],
+)
+def test_the_manuals_script_trains(page, metric, times, run, checkpoint, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    script = tmp_path / "train.py"
+    script.write_text(re.sub(r"HuggingFaceTB/[\w-]+", checkpoint, example))
+    assert run(script).count(metric) == times
+
+
+def test_the_demo_shows_no_change_at_a_learning_rate_of_zero(run, checkpoint, tmp_path):
+    flags = "--model", checkpoint, "--steps", 2, "--learning-rate", 0
+    output = run(ROOT / "examples/demo.py", *flags)
     before, after = re.search(r"Reward\W+([\d.]+)\W+([\d.]+)", output).groups()
     assert float(before) == float(after) > 0
     assert "step  2/2" in output
-    assert (folder / "out/demo/reward.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "out/demo/reward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_distilling_lowers_the_divergence(run, checkpoint, model_folder, tmp_path):
+    flags = "--student", checkpoint, "--teacher", model_folder, "--learning-rate", 0.01
+    output = run(ROOT / "examples/distill.py", *flags)
+    first, last = re.search(r"([\d.]+) in the first .* ([\d.]+) in the last", output).groups()
+    assert float(last) < 0.8 * float(first)
+    assert (tmp_path / "out/distill/model.safetensors").exists()
+
+
+def test_the_plain_loop_raises_the_reward(run, checkpoint, tmp_path):
+    with running_server(checkpoint) as server, RolloutClient(server.address) as client:
+        flags = "--server", server.address, "--model", checkpoint, "--learning-rate", 0.003
+        output = run(ROOT / "examples/grpo_loop.py", *flags, "--steps", 8)
+        with pytest.raises(WeightMismatchError):
+            client.verify_weights(checkpoint)
+    rewards, ratios = zip(*re.findall(r"reward ([\d.]+) +last ratio ([\d.]+)", output), strict=True)
+    assert float(rewards[-1]) > float(rewards[0]) + 0.2
+    assert list(map(float, ratios)) == pytest.approx([1] * 8, abs=1e-3)
 
 
 @pytest.fixture

@@ -1,25 +1,22 @@
 """Runs in which the trainer starts its own server."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from peft import LoraConfig
 
+from rollout_client import RolloutClient
 from rollout_client.trl import AsyncGRPOTrainer
-from rollout_grpc.core.errors import StartupError
+from rollout_client.trl.internals.tensors import plain_tensors
+from rollout_grpc.core.errors import StartupError, UnauthenticatedError
 from tests.support.models import oracle_logprobs, tiny_model
 from tests.support.servers import wait_until
 from tests.trl import parts
 
-
-def servers(processes):
-    return [p for p in processes if is_alive(p) and "rollout_grpc.serve" in p.cmdline()]
+pytestmark = pytest.mark.usefixtures("forked_workers")
 
 
 def is_alive(process):
@@ -37,7 +34,10 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def test_lora_trains_with_tools_and_an_environment_on_a_model_in_memory(tmp_path, two_threads):
+@pytest.mark.parametrize("merged", [False, True], ids=["adapter", "merged"])
+def test_lora_trains_with_tools_and_an_environment_on_a_model_in_memory(
+    merged, tmp_path, two_threads, own_servers
+):
     args = parts.config(
         tmp_path,
         max_steps=3,
@@ -46,6 +46,7 @@ def test_lora_trains_with_tools_and_an_environment_on_a_model_in_memory(tmp_path
         token_budget=None,
         max_tool_calling_iterations=1,
         score_centering=False,
+        merge_lora=merged,
         rollout_server_flags="--max-model-len 400",
     )
     trainer = AsyncGRPOTrainer(
@@ -59,15 +60,17 @@ def test_lora_trains_with_tools_and_an_environment_on_a_model_in_memory(tmp_path
         environment_factory=parts.Counter,
     )
     tokens = list(range(40, 60))
-    others = set(psutil.Process().children())
     seen = {}
 
     def look():
-        scores = trainer.rollout_client.score_top_k(tokens, k=0)
+        client = trainer.rollout_client
+        scores = client.score_top_k(tokens, adapter=trainer.rollout_adapter)
         seen["logprobs"] = [position.logprob for position in scores.positions]
         seen["threads"] = torch.get_num_threads()
-        (seen["server"],) = servers(set(psutil.Process().children()) - others)
-        seen["command"] = " ".join(seen["server"].cmdline())
+        seen["info"] = client.info()
+        with RolloutClient(client.address) as stranger, pytest.raises(UnauthenticatedError):
+            stranger.info()
+        trainer.save_model(str(tmp_path / "saved"))
 
     trainer.add_callback(parts.AtTrainEnd(look))
     trainer.train()
@@ -80,16 +83,31 @@ def test_lora_trains_with_tools_and_an_environment_on_a_model_in_memory(tmp_path
     assert args.token_budget == 400
 
     base = tiny_model("qwen3")
-    assert all(map(torch.equal, trainer._base_weights().values(), base.parameters()))
+    assert all(map(torch.equal, plain_tensors(trainer.model).values(), base.parameters()))
     trainer.model.set_attn_implementation("eager")
     adapted = oracle_logprobs(trainer.model.eval(), tokens[:1], tokens[1:])
     assert seen["logprobs"] == pytest.approx(adapted, abs=1e-3)
     assert adapted != pytest.approx(oracle_logprobs(base, tokens[:1], tokens[1:]), abs=0.05)
 
-    assert "--dtype float32 --device cpu --threads 1" in seen["command"]
+    whole = sum(parameter.nbytes for parameter in base.parameters())
+    updates = seen["info"].updates
+    if merged:
+        assert (updates.count, updates.bytes_received, seen["info"].adapters) == (4, 4 * whole, ())
+    else:
+        (adapter,) = seen["info"].adapters
+        assert (adapter.name, adapter.policy_version) == ("trl-policy", 4)
+        assert updates.bytes_received == whole + 4 * adapter.size_bytes
+
+    server = own_servers[-1]
+    command = " ".join(server.args)
+    assert "--dtype float32 --device cpu --threads 1" in command
     assert (seen["threads"], torch.get_num_threads()) == (1, 2)
-    assert not is_alive(seen["server"])
-    assert [path.name for path in tmp_path.iterdir()] == ["rollout_server.log"]
+    assert server.poll() is not None
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["rollout_server.log", "saved"]
+    files = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    for token in (server.env["ROLLOUT_TOKEN"], server.env["ROLLOUT_WRITE_TOKEN"]):
+        assert len(token) > 40
+        assert token.encode() not in files + command.encode()
 
 
 def test_a_server_that_cannot_start_gives_its_reason(model_folder, tmp_path):
@@ -98,42 +116,25 @@ def test_a_server_that_cannot_start_gives_its_reason(model_folder, tmp_path):
         AsyncGRPOTrainer(model_folder, parts.low_ids, args, parts.prompts()).train()
 
 
-KILLED_TRAINER = """
-    import os, sys
-    from transformers import TrainerCallback
-    from rollout_client.trl import AsyncGRPOTrainer
-    from tests.trl import parts
-
-    class ForkAndWait(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            if fork := os.fork():
-                print("forked", fork, flush=True)
-            os.read(0, 1)
-            os._exit(0)
-
-    model, folder = sys.argv[1:]
-    args = parts.config(folder)
-    AsyncGRPOTrainer(model, parts.low_ids, args, parts.prompts(), callbacks=[ForkAndWait]).train()
-"""
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_killed_trainer_leaves_no_server_or_worker(model_folder, tmp_path):
-    command = [sys.executable, "-c", textwrap.dedent(KILLED_TRAINER), model_folder, str(tmp_path)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as trainer:
-        try:
-            line = next(line for line in trainer.stdout if line.startswith("forked"))
-            children = psutil.Process(trainer.pid).children()
-            (server,) = servers(children)
-            (worker,) = (child for child in children if "spawn_main" in " ".join(child.cmdline()))
-        finally:
-            trainer.kill()
-        fork = psutil.Process(int(line.split()[1]))
+def test_a_killed_trainer_leaves_no_server_or_worker(worker_template, model_folder, tmp_path):
+    """Here the server and the worker are new interpreters, as they are for users."""
+    forks = multiprocessing.get_context("forkserver")
+    ours, theirs = forks.Pipe()
+    trainer = forks.Process(target=parts.train_fork_and_wait, args=(model_folder, tmp_path, theirs))
+    trainer.start()
+    theirs.close()
+    try:
+        fork = psutil.Process(ours.recv())
+        children = psutil.Process(trainer.pid).children()
+        (server,) = (child for child in children if "rollout_grpc.serve" in child.cmdline())
+        (worker,) = (child for child in children if "spawn_main" in " ".join(child.cmdline()))
+    finally:
+        trainer.kill()
 
-        try:
-            wait_until(lambda: not is_alive(server) and not is_alive(worker), seconds=60)
-        finally:
-            for survivor in filter(is_alive, [server, worker]):
-                survivor.kill()
+    try:
+        wait_until(lambda: not is_alive(server) and not is_alive(worker), seconds=60)
         assert is_alive(fork)
+    finally:
+        for survivor in filter(is_alive, [server, worker, fork]):
+            survivor.kill()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollout_client.trl import tree_attention
-from rollout_client.trl.internals import pack_tree, tree_inputs
+from rollout_client.trl.internals.rows import pack_tree, tree_inputs
 from tests.support.models import VOCAB_SIZE, tiny_model
 
 FAMILIES = {

@@ -13,6 +13,8 @@ from tests.support.models import END_OF_TURN, oracle_logprobs, tiny_tokenizer
 from tests.support.servers import wait_until
 from tests.trl.parts import config, low_ids, prompts
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 class MockVllm(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -50,11 +52,11 @@ def failure_of(worker):
         return None
     with pytest.raises(RuntimeError) as failure:
         wait_until(lambda: worker.check_health(stale_after_s=300))
-    return str(failure.value.__cause__)
+    return str(failure.value)
 
 
-def test_http_samples_through_trls_own_requests(vllm_url, tmp_path):
-    args = config(tmp_path, transport="http", vllm_server_base_url=vllm_url, score_centering=False)
+def test_vllm_samples_through_trls_own_requests(vllm_url, tmp_path):
+    args = config(tmp_path, transport="vllm", vllm_server_base_url=vllm_url, score_centering=False)
     worker = make_worker(args)
     worker.token_allowance.value = 1
     worker.start()
@@ -86,13 +88,23 @@ def test_grpc_samples_until_something_else_sends_weights(address, client, model,
     assert "sampled with version 9, but this trainer is at 3" in failure
 
 
+def test_a_killed_worker_is_missed_at_once(address, tmp_path):
+    worker = make_worker(config(tmp_path), rollout_server=address)
+    worker.token_allowance.value = 0
+    worker.start()
+    worker._process.kill()
+    worker._process.join()
+    with pytest.raises(RuntimeError, match="exited with status -9"):
+        worker.check_health(stale_after_s=300)
+
+
 def test_the_workers_options_go_before_the_configs(tmp_path):
     args = config(tmp_path, rollout_server="127.0.0.1:1")
     assert make_worker(args).transport == "grpc"
     assert make_worker(args).rollout_server == "127.0.0.1:1"
     assert make_worker(args, rollout_server="127.0.0.1:2").rollout_server == "127.0.0.1:2"
     assert make_worker(args, transport="http").transport == "http"
-    with pytest.raises(ValueError, match="'grpc' or 'http'"):
+    with pytest.raises(ValueError, match="'grpc', 'http' or 'vllm'"):
         make_worker(args, transport="nccl")
     with pytest.raises(ValueError, match="Pass rollout_server"):
         make_worker(config(tmp_path)).start()

@@ -2,31 +2,31 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.utils.import_utils import is_torch_xla_available
 from trl.trainer.async_grpo_config import AsyncGRPOConfig as TrlConfig
 
+from rollout_client import GenerateOptions
 from rollout_grpc.core.generation import SamplingParams
 
 # At run time it has no base, or TrainingArguments' defaults would replace those that TRL sets.
 if TYPE_CHECKING:
-    from transformers import TrainingArguments as _Base
+    from transformers import TrainingArguments
+
+    class _Base(TrainingArguments):
+        vllm_server_timeout: float
+        trust_remote_code: bool
 else:
     _Base = object
 
-TRANSPORTS = ("grpc", "http")
+TRANSPORTS = ("grpc", "http", "vllm")
 
 
-def check_transport(transport: str, rollout_server: str | None) -> None:
+def check_transport(transport: str) -> None:
     if transport not in TRANSPORTS:
-        raise ValueError(f"transport is {transport!r}, but must be 'grpc' or 'http'.")
-    if transport == "http" and rollout_server is not None:
-        raise ValueError(
-            f"rollout_server is {rollout_server!r}, but transport='http' samples from "
-            "vllm_server_base_url. Leave out one of the two."
-        )
+        raise ValueError(f"transport is {transport!r}, but must be 'grpc', 'http' or 'vllm'.")
 
 
 @dataclass
@@ -36,7 +36,8 @@ class RolloutArguments(_Base):
     transport: str = field(
         default="grpc",
         metadata={
-            "help": "'grpc' for a rollout server, or 'http' for TRL's own path to vLLM.",
+            "help": "How samples travel. 'grpc' and 'http' use a rollout server, and send it the "
+            "weights over gRPC. 'vllm' is TRL's own path, to vLLM and over NCCL.",
             "choices": TRANSPORTS,
         },
     )
@@ -48,6 +49,10 @@ class RolloutArguments(_Base):
         default="",
         metadata={"help": "More flags for the server that the trainer starts, as in a shell."},
     )
+    merge_lora: bool = field(
+        default=False,
+        metadata={"help": "Send merged weights even if the LoRA adapter could travel by itself."},
+    )
     max_logprob_gap: float | None = field(
         default=None,
         metadata={
@@ -57,49 +62,84 @@ class RolloutArguments(_Base):
     )
 
     def __post_init__(self) -> None:
-        check_transport(self.transport, self.rollout_server)
-        starts_server = self.transport == "grpc" and self.rollout_server is None
-        if shlex.split(self.rollout_server_flags) and not starts_server:
-            raise ValueError(
-                f"rollout_server_flags is {self.rollout_server_flags!r}, but the trainer starts no "
-                "server when rollout_server is set or transport is 'http'. Leave the flags out."
+        check_transport(self.transport)
+        if self.transport == "vllm":
+            for name in ("rollout_server", "rollout_server_flags", "merge_lora", "max_logprob_gap"):
+                self._refuse(name, "transport='vllm' uses no rollout server. Leave it out.")
+        if shlex.split(self.rollout_server_flags) and self.rollout_server is not None:
+            self._refuse(
+                "rollout_server_flags",
+                "the trainer starts no server when rollout_server is set. Leave the flags out.",
             )
-        if self.max_logprob_gap is not None:
-            if self.transport == "http":
-                raise ValueError("max_logprob_gap needs transport='grpc'. Leave it out.")
-            if not self.max_logprob_gap > 0:
-                raise ValueError(f"max_logprob_gap is {self.max_logprob_gap}, but must be above 0.")
+        if self.max_logprob_gap is not None and not self.max_logprob_gap > 0:
+            raise ValueError(f"max_logprob_gap is {self.max_logprob_gap}, but must be above 0.")
+        if not self.vllm_server_timeout > 0:
+            self._refuse("vllm_server_timeout", "must be above 0.")
         if not (torch.accelerator.is_available() or is_torch_xla_available()):
             self.use_cpu = True
         # TRL turns bfloat16 on unless told otherwise, and most processors only emulate it.
         if self.use_cpu and self.bf16 is None:
             self.bf16 = False
-        super().__post_init__()  # type: ignore[no-untyped-call]
+        super().__post_init__()
+
+    def _server_flags(self) -> list[str]:
+        """For the server that the trainer starts."""
+        return shlex.split(self.rollout_server_flags)
+
+    def _refuse(self, option: str, reason: str) -> None:
+        """Raises unless `option` has its default."""
+        if (value := getattr(self, option)) != getattr(type(self), option):
+            raise ValueError(f"{option} is {value!r}, but {reason}")
+
+    def _check_base_url(self) -> None:
+        if self.transport == "grpc":
+            self._refuse(
+                "vllm_server_base_url",
+                "transport is 'grpc'. Give the server's address as rollout_server, or set "
+                "transport='vllm' for vLLM.",
+            )
+        elif self.transport == "http" and self.rollout_server is None:
+            self._refuse(
+                "vllm_server_base_url",
+                "the weights travel over gRPC. Give that server's gRPC address as rollout_server, "
+                "or set transport='vllm' for vLLM.",
+            )
 
 
 @dataclass
 class AsyncGRPOConfig(RolloutArguments, TrlConfig):
     """`trl.AsyncGRPOConfig` with `transport`, `rollout_server` and their companions."""
 
+    max_dropped_groups: int = field(
+        default=1000,
+        metadata={
+            "help": "End the run once so many groups in a row, or a whole epoch of them, were "
+            "dropped because their rewards were all equal."
+        },
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.transport == "http":
-            return
-        if self.vllm_server_base_url != TrlConfig.vllm_server_base_url:
-            raise ValueError(
-                f"vllm_server_base_url is {self.vllm_server_base_url!r}, but transport is 'grpc'. "
-                "Give the server's address as rollout_server, or set transport='http' for vLLM."
-            )
-        if self.temperature == 0:
-            raise ValueError("temperature is 0, so a group's samples would all be equal. Raise it.")
-        sampling_params(self)
+        self._check_base_url()
+        if self.max_dropped_groups < 1:
+            self._refuse("max_dropped_groups", "must be at least 1.")
+        if self.transport != "vllm":
+            if self.temperature == 0:
+                self._refuse("temperature", "then a group's samples would all be equal. Raise it.")
+            sampling_options(self)
 
 
-def sampling_params(config: TrlConfig) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=config.max_completion_length,
-        temperature=config.temperature,
-        top_p=config.top_p,
-        top_k=config.top_k,
-        min_p=config.min_p or 0.0,
-    )
+def sampling_options(config: Any) -> GenerateOptions:
+    """The sampling options of any of TRL's configs, checked."""
+    options: dict[str, Any] = {
+        "max_tokens": config.max_completion_length,
+        "temperature": config.temperature,
+        "top_p": config.top_p,
+        "top_k": config.top_k or 0,
+        "min_p": config.min_p or 0.0,
+        "repetition_penalty": getattr(config, "repetition_penalty", 1.0),
+        # TRL tells a finished reply from a cut one by its last token, so only its ids may stop.
+        "ignore_eos": True,
+    }
+    SamplingParams(**options)
+    return GenerateOptions(**options)  # type: ignore[typeddict-item]

@@ -34,7 +34,11 @@ class Probe:
 
     @classmethod
     def take(
-        cls, client: RolloutClient, tokenizer: PreTrainedTokenizerBase, temperature: float
+        cls,
+        client: RolloutClient,
+        adapter: str,
+        tokenizer: PreTrainedTokenizerBase,
+        temperature: float,
     ) -> "Probe":
         info = client.info()
         text = list(tokenizer.encode(_TEXT))[: min(_MAX_TOKENS, info.max_model_len - 1)]
@@ -43,7 +47,9 @@ class Probe:
         logprobs = [
             position.logprob
             for tokens in sequences
-            for position in client.score_top_k(tokens, k=0, temperature=temperature).positions
+            for position in client.score_top_k(
+                tokens, temperature=temperature, adapter=adapter, min_policy_version=1
+            ).positions
         ]
         return cls(sequences, logprobs, temperature, info.dtype)
 
@@ -55,7 +61,7 @@ class Probe:
             )
             # Dividing the logits by a temperature scales their rounding errors too.
             limit /= min(self.temperature, 1.0)
-        gap = (logprobs - torch.tensor(self.logprobs)).abs().mean().item()
+        gap = (logprobs.float().cpu() - torch.tensor(self.logprobs)).abs().mean().item()
         if not gap <= limit:
             raise PreconditionError(
                 f"On the same weights, the server's logprobs ({self.server_dtype}) and the "

@@ -1,23 +1,23 @@
 """TRL's rollout worker, with a choice of transport."""
 
-import math
-import multiprocessing
-import multiprocessing.queues
-from typing import Any, cast
+from typing import Any
 
 from trl.trainer import async_grpo_trainer as grpo
 from trl.trainer.async_grpo_config import AsyncGRPOConfig
 
 from rollout_client.trl.config import RolloutArguments, check_transport
-from rollout_client.trl.loop import LoopFactory
+from rollout_client.trl.grpo_loops import LoopFactory
+from rollout_client.trl.internals.grpo_loop import GrpoWorkerBase
+from rollout_client.trl.serving.server import Target
 
 
-class AsyncRolloutWorker(grpo.AsyncRolloutWorker):
+class AsyncRolloutWorker(GrpoWorkerBase):
     """Spawns the process that samples and scores rollouts.
 
     `transport` and `rollout_server` default to the config's. With "grpc", `loop_cls` samples from
-    `rollout_server`, which may also be set as an attribute before `start`. With "http", it runs
-    just as it does in TRL.
+    `rollout_server`, which may also be set as an attribute before `start`. With "http", it sends
+    TRL's own requests to the rollout server at `vllm_server_base_url`. With "vllm", it runs just
+    as it does in TRL.
     """
 
     def __init__(
@@ -32,25 +32,27 @@ class AsyncRolloutWorker(grpo.AsyncRolloutWorker):
     ) -> None:
         defaults = config if isinstance(config, RolloutArguments) else RolloutArguments
         self.transport = defaults.transport if transport is None else transport
-        check_transport(self.transport, rollout_server)
+        check_transport(self.transport)
+        if rollout_server is not None and self.transport != "grpc":
+            raise ValueError(
+                f"rollout_server is {rollout_server!r}, but with transport={self.transport!r} the "
+                "worker samples from vllm_server_base_url. Leave out one of the two."
+            )
         self.rollout_server = defaults.rollout_server if rollout_server is None else rollout_server
-        self._factory = LoopFactory(loop_cls, None)
-        if self.transport == "grpc":
-            loop_cls = cast(type[grpo.AsyncRolloutLoop], self._factory)
+        self._config = config
+        self._users_loop = loop_cls
         super().__init__(config, loop_cls, child_ready_timeout, **loop_kwargs)
-        self.rollout_buffer = _RolloutQueue(ctx=multiprocessing.get_context("spawn"))
 
     def start(self) -> None:
-        if self.transport == "grpc" and self.rollout_server is None:
-            raise ValueError("The worker has no server to sample from. Pass rollout_server.")
-        self._factory.address = self.rollout_server
+        if self.transport != "vllm":
+            target = self._target or self._configured_target()
+            self._use_loop(LoopFactory(self._users_loop, self.transport, target))
         super().start()
 
-
-class _RolloutQueue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
-    def qsize(self) -> Any:
-        """TRL logs the size, which macOS cannot tell. It leaves a NaN out of its metrics."""
-        try:
-            return super().qsize()
-        except NotImplementedError:
-            return math.nan
+    def _configured_target(self) -> Target:
+        timeout = self._config.vllm_server_timeout
+        if self.transport == "http":
+            return Target(url=self._config.vllm_server_base_url.rstrip("/"), timeout=timeout)
+        if self.rollout_server is None:
+            raise ValueError("The worker has no server to sample from. Pass rollout_server.")
+        return Target(address=self.rollout_server, timeout=timeout)

@@ -1,0 +1,115 @@
+"""Samples a synchronous trainer's batch, with all of its prompts in flight at once."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout_client import GenerateOptions, Sample
+from rollout_client.prompts import as_token_ids
+from rollout_client.trl.sampler import Sampler
+from rollout_grpc.core.errors import PreconditionError
+
+_POLL_SECONDS = 0.5
+_REDRAWS = 64
+
+
+@dataclass
+class Group:
+    prompt: list[int]
+    images: list[Any]
+    size: int = 1
+
+
+@dataclass
+class Completion:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    candidates: list[list[int]] = field(default_factory=list)
+
+
+def grouped(prompts: list[list[int]], images: Sequence[Any] | None, size: int) -> list[Group]:
+    """Neighbours are compared, because an environment may give each rollout its own prompt."""
+    groups: list[Group] = []
+    for prompt, pictures in zip(prompts, images or [None] * len(prompts), strict=True):
+        group = Group(list(prompt), list(pictures or ()))
+        last = groups[-1] if groups else None
+        if last and last.size < size and (last.prompt, last.images) == (group.prompt, group.images):
+            last.size += 1
+        else:
+            groups.append(group)
+    return groups
+
+
+@dataclass(frozen=True)
+class Batch:
+    """No completion holds a `banned` token: a stray image token breaks a training step."""
+
+    groups: list[Group]
+    options: GenerateOptions
+    banned: tuple[int, ...]
+
+    def run(self, sampler: Sampler, watch: Callable[[], None]) -> list[Completion]:
+        """Calls `watch` meanwhile, on this thread, where weights can be gathered."""
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(self._sample(sampler))
+        try:
+            with ThreadPoolExecutor(1, "rollouts") as thread:
+                running = thread.submit(loop.run_until_complete, task)
+                try:
+                    while not wait([running], _POLL_SECONDS).done:
+                        watch()
+                finally:
+                    loop.call_soon_threadsafe(task.cancel)
+            return running.result()
+        finally:
+            loop.close()
+
+    async def _sample(self, sampler: Sampler) -> list[Completion]:
+        async with sampler:
+            groups = await _all([self._sample_group(sampler, group) for group in self.groups])
+        return [completion for group in groups for completion in group]
+
+    async def _sample_group(self, sampler: Sampler, group: Group) -> list[Completion]:
+        stops = (
+            *as_token_ids("stop_token_ids", self.options["stop_token_ids"] or ()),
+            *self.banned,
+        )
+        options = self.options | {"stop_token_ids": stops, "images": group.images}
+        samples = await sampler.sample(group.prompt, **options | {"n": group.size})
+        return await _all([self._finish(sampler, group.prompt, s, options) for s in samples])
+
+    async def _finish(
+        self, sampler: Sampler, prompt: list[int], sample: Sample, options: GenerateOptions
+    ) -> Completion:
+        """Draws a banned token again. The logprobs stay the model's own, as the trainer's are."""
+        done, redraws = Completion(), 0
+        while True:
+            stray = sample.token_ids[-1] in self.banned
+            kept = len(sample.token_ids) - stray
+            done.token_ids += sample.token_ids[:kept]
+            done.logprobs += sample.logprobs[:kept]
+            done.candidates += (await sampler.candidates(sample))[:kept]
+            if not stray:
+                return done
+            redraws = 1 if kept else redraws + 1
+            if redraws > _REDRAWS:
+                raise PreconditionError(
+                    f"The policy drew its image token, {sample.token_ids[-1]}, {redraws} times in "
+                    "a row, and a completion cannot hold that token. The policy has collapsed."
+                )
+            limit = options["max_tokens"]
+            rest = options | {"max_tokens": limit and limit - len(done.token_ids)}
+            (sample,) = await sampler.sample(prompt + done.token_ids, **rest)
+
+
+async def _all(calls: list[Any]) -> list[Any]:
+    """Like `gather`, but the first failure ends the others."""
+    tasks = [asyncio.create_task(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,78 @@
+"""The synchronous trainer's config, and what becomes of its options for vLLM."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+from trl.trainer.grpo_config import GRPOConfig as TrlConfig
+
+from rollout_client import GenerateOptions
+from rollout_client.trl.config import RolloutArguments, sampling_options
+
+_GENERATION_KWARGS = ("stop", "stop_token_ids")
+_USE_THE_ADDRESS = (
+    "transport is 'grpc'. Give the server's address as rollout_server, or set transport='vllm'."
+)
+_NOT_IN_PROCESS = "the rollout server does the sampling. Leave it out, or set transport='vllm'."
+_REFUSED = {
+    "vllm_server_base_url": _USE_THE_ADDRESS,
+    "vllm_server_host": _USE_THE_ADDRESS,
+    "vllm_server_port": _USE_THE_ADDRESS,
+    "vllm_group_port": "the weights travel over the server's own port. Leave it out.",
+    "vllm_gpu_memory_utilization": (
+        "the server's cache is sized in tokens. Put --kv-cache-tokens N in rollout_server_flags."
+    ),
+    "vllm_structured_outputs_regex": "the rollout server has no structured outputs.",
+    "use_transformers_continuous_batching": _NOT_IN_PROCESS,
+    "cache_implementation": _NOT_IN_PROCESS,
+}
+_AS_FLAGS = {
+    "vllm_max_model_length": "--max-model-len",
+    "vllm_tensor_parallel_size": "--tensor-parallel",
+}
+
+
+@dataclass
+class GRPOConfig(RolloutArguments, TrlConfig):
+    """`trl.GRPOConfig` with `transport`, `rollout_server` and their companions."""
+
+    def __post_init__(self) -> None:
+        if self.transport == "http":
+            raise ValueError(
+                "transport is 'http', which is for the asynchronous trainers' workers. "
+                "GRPOTrainer takes 'grpc' or 'vllm'."
+            )
+        # These turn on what TRL does for any server: syncs, and importance sampling.
+        self.use_vllm = True
+        if self.transport == "grpc":
+            self.vllm_mode = "server"
+        super().__post_init__()
+        if self.transport == "vllm":
+            return
+        for option, reason in _REFUSED.items():
+            self._refuse(option, reason)
+        if self.rollout_server is not None:
+            for option, flag in _AS_FLAGS.items():
+                self._refuse(option, f"rollout_server is set. Start that server with {flag}.")
+        if unknown := self._generation_kwargs().keys() - set(_GENERATION_KWARGS):
+            raise ValueError(
+                f"generation_kwargs has {min(unknown)!r}, but takes only 'stop' and "
+                "'stop_token_ids'. Temperature, top-k and the like are options of the config."
+            )
+        if self.temperature == 0:
+            self._refuse("temperature", "then a group's samples would all be equal. Raise it.")
+        sampling_options(self)
+
+    def _server_flags(self) -> list[str]:
+        flags = [
+            f"{flag}={getattr(self, option)}"
+            for option, flag in _AS_FLAGS.items()
+            if getattr(self, option) != getattr(TrlConfig, option)
+        ]
+        return flags + super()._server_flags()
+
+    def _sampling_options(self, eos_token_ids: list[int]) -> GenerateOptions:
+        stops = {"stop_token_ids": eos_token_ids} | self._generation_kwargs()
+        return sampling_options(self) | cast(GenerateOptions, stops)
+
+    def _generation_kwargs(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self.generation_kwargs or {})

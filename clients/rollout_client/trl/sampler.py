@@ -1,0 +1,98 @@
+"""Sampling and scoring that outlast a server's restart."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Self, TypeVar, Unpack
+
+from rollout_client import AsyncRolloutClient, FinishReason, GenerateOptions, Sample, Scores
+from rollout_client.trl.serving.patience import Patience
+from rollout_client.trl.serving.server import Target
+from rollout_grpc.core.errors import ConflictError, PreconditionError, RolloutError
+
+T = TypeVar("T")
+
+_INFO_SECONDS = 2
+
+
+class PatientClient:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._client = AsyncRolloutClient(
+            target.address, timeout=target.timeout, token=target.token, tls=target.tls
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+    async def score(self, tokens: Sequence[int], start: int, k: int, temperature: float) -> Scores:
+        return await self._patiently(
+            lambda: self._client.score_top_k(tokens, k=k, start=start, temperature=temperature)
+        )
+
+    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        patience = Patience(self._target.timeout)
+        while True:
+            try:
+                return await call()
+            except RolloutError as error:
+                await asyncio.sleep(patience.pause_after(error))
+
+
+class Sampler(PatientClient):
+    """Samples from the policy at `version()`, or at the one that the trainer sends meanwhile."""
+
+    def __init__(self, target: Target, version: Callable[[], int], seed: int | str) -> None:
+        super().__init__(target)
+        self._version = version
+        # The version keeps a resumed run from repeating the draws that the first began with.
+        self._seeds = random.Random(f"{seed}/{version()}")
+        self._vocabulary = range(0)
+
+    async def sample(
+        self, prompt: Sequence[int], **options: Unpack[GenerateOptions]
+    ) -> tuple[Sample, ...]:
+        options |= {"seed": self._seeds.getrandbits(64), "adapter": self._target.adapter or None}
+
+        async def call() -> tuple[Sample, ...]:
+            options["min_policy_version"] = self._version()
+            samples = await self._client.generate(prompt, **options)
+            if any(sample.finish_reason is FinishReason.ABORT for sample in samples):
+                raise ConflictError(
+                    f"A sample was aborted on the server at {self._target.address}."
+                )
+            return samples
+
+        samples = await self._patiently(call)
+        newest = max(max(sample.policy_versions, default=0) for sample in samples)
+        if 0 < self._version() < newest:
+            raise PreconditionError(
+                f"The server at {self._target.address} sampled with version {newest}, but this "
+                f"trainer is at {self._version()}, so something else sends it weights. "
+                "Give each run a server of its own."
+            )
+        return samples
+
+    async def candidates(self, sample: Sample) -> list[list[int]]:
+        """TRL has no way to say "the whole vocabulary" for one token among truncated ones."""
+        if not (self._vocabulary or all(sample.sampling_masks)):
+            self._vocabulary = range((await self._patiently(self._client.info)).vocab_size)
+        return [list(mask or self._vocabulary) for mask in sample.sampling_masks]
+
+    async def load(self) -> dict[str, float]:
+        try:
+            info = await self._client.info(timeout=_INFO_SECONDS)
+        except RolloutError:
+            return {}  # A lost server is for the sampling calls to report.
+        return {
+            "server/running_sequences": info.running_sequences,
+            "server/waiting_sequences": info.waiting_sequences,
+            "server/kv_cache_usage_frac": info.kv_cache_tokens_used / max(info.kv_cache_tokens, 1),
+        }
+
+
+def truncates(options: GenerateOptions) -> bool:
+    return (options["top_k"] or 0) > 0 or options["top_p"] != 1 or bool(options["min_p"])

@@ -1,0 +1,118 @@
+"""A server that a trainer runs for itself, as a child process."""
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from rollout_grpc.core.errors import StartupError
+
+_READY = re.compile(r"^Listening on (\S+)\n", re.MULTILINE)
+_HTTP = re.compile(r"^HTTP on (\S+)", re.MULTILINE)
+_STOP_SECONDS = 10
+# With these, a server would take itself for one of the trainer's ranks.
+_OF_THE_LAUNCHER = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(TORCHELASTIC|ACCELERATE|FSDP)_.*"
+)
+
+# A server exits when the last holder of its standard input closes it, which the system does for a
+# killed trainer. A forked child, such as a dataset worker, must not be a second holder.
+_lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+
+
+def _drop_lifelines() -> None:
+    for pipe in _lifelines:
+        pipe.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+class LocalServer:
+    """Starts `python -m rollout_grpc.serve` on a free port, guarded by random tokens."""
+
+    def __init__(self, flags: Sequence[str], log: Path, timeout: float) -> None:
+        self.token, self.write_token = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+        self.address = ""
+        self.url = ""
+        """Of its HTTP port, if it has one."""
+        self._flags = ["--port", "0", "--exit-with-stdin", *flags]
+        self._log = log
+        self._timeout = timeout
+        self._start()
+
+    def wait_until_listening(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not (ready := _READY.search(output := self._output())):
+            if obituary := self.obituary():
+                raise StartupError(obituary)
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"The rollout server did not start within {self._timeout:g} s. "
+                    f"See {self._log}, or raise vllm_server_timeout."
+                )
+            time.sleep(0.05)
+        self.address = ready[1]
+        if http := _HTTP.search(output):
+            self.url = http[1]
+
+    def restart(self) -> None:
+        """On the same ports, because the worker holds them."""
+        self.stop()
+        for flag, place in (("--port", self.address), ("--http-port", self.url)):
+            if (port := place.rpartition(":")[2]).isdigit():
+                self._flags += [flag, port]
+        self._start()
+        self.wait_until_listening()
+
+    def obituary(self) -> str | None:
+        """How the server ended, or None while it runs."""
+        if (status := self._process.poll()) is None:
+            return None
+        last_lines = "\n".join(self._output().splitlines()[-10:])
+        return f"The rollout server exited with status {status}. {self._log} ends:\n{last_lines}"
+
+    def stop(self) -> None:
+        self._lifeline.close()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> None:
+        # Any user of the machine can read a command line, but not an environment.
+        env = {k: v for k, v in os.environ.items() if not _OF_THE_LAUNCHER.fullmatch(k)}
+        env |= {"ROLLOUT_TOKEN": self.token, "ROLLOUT_WRITE_TOKEN": self.write_token}
+        with self._log.open("ab") as output:
+            self._log_start = output.tell()
+            self._process = _spawn("rollout_grpc.serve", self._flags, output, env)
+        assert self._process.stdin is not None
+        self._lifeline = self._process.stdin
+        _lifelines.add(self._lifeline)
+
+    def _output(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read().decode(errors="replace")
+
+
+def _spawn(
+    module: str, arguments: Sequence[str], output: IO[bytes], env: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        env=env,
+        # Ctrl-C goes to the trainer alone, which stops its worker before the server.
+        start_new_session=True,
+    )

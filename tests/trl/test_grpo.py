@@ -1,0 +1,137 @@
+"""Real runs of TRL's synchronous trainer."""
+
+import logging
+
+import pytest
+from peft import LoraConfig
+
+from rollout_client import RolloutClient
+from rollout_client.testing import RolloutServer, tiny_chat_model, tool_call
+from rollout_client.trl import GRPOTrainer
+from rollout_client.trl.batches import grouped
+from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
+from tests.support.models import tiny_model, tiny_tokenizer
+from tests.trl import parts
+from tests.trl.parts import GAP, grpo_config, low_ids, prompts, steps
+
+METHODS = {
+    "grpo": {},
+    "gspo": {"importance_sampling_level": "sequence", "temperature": 0.6, "top_k": 5, "top_p": 0.8},
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_batch_is_sampled_from_the_trainers_weights(method, model_folder, address, tmp_path):
+    args = grpo_config(tmp_path, rollout_server=address, max_steps=3, **METHODS[method])
+    trainer = GRPOTrainer(model_folder, low_ids, args, prompts())
+    trainer.train()
+
+    assert len(steps(trainer)) == 3
+    for step in steps(trainer):
+        assert step[GAP] < 1e-3
+        assert step["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
+        assert step["grad_norm"] > 0
+    assert steps(trainer)[0]["sampling/startup_logprob_gap"] < 1e-3
+    parts.assert_serves_what_was_trained(address, trainer, model_folder)
+
+
+def test_a_resumed_run_and_a_later_evaluation_send_their_own_weights(
+    model_folder, address, client, tmp_path
+):
+    def trainer(**changes):
+        args = grpo_config(tmp_path, rollout_server=address, max_steps=3, **changes)
+        return GRPOTrainer(model_folder, low_ids, args, prompts(), prompts(2))
+
+    trainer(save_strategy="steps", save_steps=1).train()
+    resumed = trainer()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert [step[GAP] < 1e-3 for step in steps(resumed)] == [True] * 3
+
+    client.push_weights(tiny_model(seed=1), policy_version=4)
+    resumed.evaluate()
+    assert resumed.state.log_history[-1][f"eval_{GAP}"] < 1e-3
+
+
+def test_an_adapter_trains_on_a_server_that_sleeps_between_batches(tmp_path):
+    args = grpo_config(tmp_path, max_steps=3, learning_rate=0.02, vllm_enable_sleep_mode=True)
+    lora = LoraConfig(r=4, target_modules="all-linear")
+    trainer = GRPOTrainer(
+        tiny_model(), low_ids, args, prompts(), processing_class=tiny_tokenizer(), peft_config=lora
+    )
+    infos = []
+
+    def look():
+        infos.append(trainer.rollout_client.info())
+
+    def verify():
+        trainer.rollout_client.verify_weights(trainer.model, adapter=trainer.rollout_adapter)
+
+    for callback in (parts.AfterStep(2, look), parts.AtTrainEnd(look), parts.AtTrainEnd(verify)):
+        trainer.add_callback(callback)
+    trainer.train()
+
+    assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
+    assert [info.sleep_level for info in infos] == [SleepLevel.WEIGHTS, SleepLevel.AWAKE]
+    assert [(a.name, a.policy_version) for a in infos[-1].adapters] == [("trl-policy", 4)]
+
+
+def test_an_adapter_that_cannot_travel_is_merged_and_that_is_said_once(
+    model_folder, address, tmp_path, caplog
+):
+    args = grpo_config(tmp_path, rollout_server=address, max_steps=3, learning_rate=0.02)
+    dora = LoraConfig(r=4, target_modules="all-linear", use_dora=True)
+    trainer = GRPOTrainer(model_folder, low_ids, args, prompts(), peft_config=dora)
+    with caplog.at_level(logging.WARNING):
+        trainer.train()
+
+    (said,) = (message for message in caplog.messages if "merged" in message)
+    assert "DoRA" in said
+    assert trainer.rollout_adapter == ""
+    assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
+
+
+def test_a_tool_runs_between_two_turns(tmp_path):
+    folder = tiny_chat_model(tmp_path / "model")
+    script = [tool_call("double", number=21), "It is 42."]
+    with RolloutServer(folder, script=script, per_conversation=True) as server:
+        args = grpo_config(
+            tmp_path,
+            rollout_server=server.address,
+            max_steps=1,
+            max_completion_length=256,
+            num_generations=2,
+            per_device_train_batch_size=2,
+        )
+        trainer = GRPOTrainer(folder, parts.read_the_tool, args, prompts(), tools=[parts.double])
+        trainer.train()
+    (step,) = steps(trainer)
+    assert step["rewards/read_the_tool/mean"] > 10
+    assert step[GAP] < 1e-3
+
+
+def test_weights_that_are_no_numbers_end_the_run_with_the_reason(model_folder, address, tmp_path):
+    args = grpo_config(tmp_path, rollout_server=address, learning_rate=float("inf"))
+    with pytest.raises(InvalidRequestError, match=r"weight.*(NaN|finite)"):
+        GRPOTrainer(model_folder, low_ids, args, prompts()).train()
+    with RolloutClient(address) as client:
+        client.verify_weights(model_folder)
+
+
+def test_a_server_that_computes_another_model_stops_the_run_at_the_start(address, tmp_path):
+    model = tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 100.0})
+    args = grpo_config(tmp_path, rollout_server=address)
+    with pytest.raises(PreconditionError, match="same model"):
+        GRPOTrainer(model, low_ids, args, prompts(), processing_class=tiny_tokenizer()).train()
+
+
+def test_only_equal_neighbours_make_a_group():
+    images = [None, None, None, None, ["red"], ["blue"]]
+    groups = grouped([[1], [1], [1], [2], [2], [2]], images, size=2)
+    assert [(group.prompt, group.images, group.size) for group in groups] == [
+        ([1], [], 2),
+        ([1], [], 1),
+        ([2], [], 1),
+        ([2], ["red"], 1),
+        ([2], ["blue"], 1),
+    ]
