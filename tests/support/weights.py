@@ -2,17 +2,24 @@
 
 import asyncio
 import contextlib
+import copy
 import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import pytest
 import torch
+import xxhash
 
 from rollout_client import RolloutClient
+from rollout_grpc.core.weights import Batch, Chunk, TensorSpec
+from rollout_grpc.engine.policies import Policies
 from rollout_grpc.engine.updates import WeightUpdates
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.grpc_server import GrpcServer
 from rollout_grpc.weights.store import WeightStore
+from rollout_grpc.weights.tensors import bytes_of, wire_dtype
+from tests.support.models import oracle_logprobs
 
 
 class Commits:
@@ -23,6 +30,7 @@ class Commits:
         self.hold = False
         self.held = []
         self.modes = []
+        self.policies = Policies()
 
     @property
     def policy_version(self):
@@ -42,6 +50,11 @@ class Commits:
             self.held.append(SimpleNamespace(run=run, future=future))
         else:
             run()
+        return future
+
+    def commit_adapter(self, name, lora, version, in_flight):
+        future = Future()
+        future.set_result((self.policies.advance(name, version, lora), 0.0))
         return future
 
 
@@ -82,3 +95,41 @@ def holds(model, tensors):
     return state.keys() == tensors.keys() and all(
         torch.equal(state[name], tensors[name].to(state[name].dtype)) for name in state
     )
+
+
+def lora_model(base, seed=0, name="default", **options):
+    """A PEFT model over a copy of `base`, whose adapter changes the output."""
+    import peft
+
+    config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options)
+    model = peft.get_peft_model(copy.deepcopy(base), config, adapter_name=name).eval()
+    return train(model, seed)
+
+
+def train(model, seed):
+    """Stands for an optimizer's step."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.add_(torch.randn(parameter.shape, generator=generator), alpha=0.05)
+    return model
+
+
+def assert_serves(client, model, **options):
+    """Returns the version that scored."""
+    prompt, completion = [1, 2, 3], [4, 5, 6, 7]
+    scores = client.score_top_k(prompt + completion, start=len(prompt), **options)
+    expected = oracle_logprobs(model, prompt, completion)
+    assert [position.logprob for position in scores.positions] == pytest.approx(expected, abs=1e-3)
+    return scores.policy_version
+
+
+def batch_of(tensors, chunk_bytes=10_000):
+    specs, chunks = [], []
+    for index, (name, tensor) in enumerate(tensors.items()):
+        specs.append(TensorSpec(name, wire_dtype(tensor.dtype), tuple(tensor.shape)))
+        data = bytes_of(tensor.detach()).data
+        for offset in range(0, len(data), chunk_bytes):
+            piece = data[offset : offset + chunk_bytes]
+            chunks.append(Chunk(index, offset, piece, xxhash.xxh3_64_intdigest(piece)))
+    return Batch(tuple(specs), tuple(chunks))

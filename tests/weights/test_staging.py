@@ -3,29 +3,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-import xxhash
 
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import Batch, Chunk, DType, TensorSpec
 from rollout_grpc.weights.staging import Staging
 from rollout_grpc.weights.store import WeightStore
-from rollout_grpc.weights.tensors import bytes_of, wire_dtype
 from tests.support.models import tiny_model
-from tests.support.weights import holds, snapshot
+from tests.support.weights import batch_of, holds, snapshot
 
 NORM = "model.norm.weight"
 NEW = snapshot(tiny_model(seed=1))
-
-
-def batch_of(tensors, chunk_bytes=10_000):
-    specs, chunks = [], []
-    for index, (name, tensor) in enumerate(tensors.items()):
-        specs.append(TensorSpec(name, wire_dtype(tensor.dtype), tuple(tensor.shape)))
-        data = bytes_of(tensor).data
-        for offset in range(0, len(data), chunk_bytes):
-            piece = data[offset : offset + chunk_bytes]
-            chunks.append(Chunk(index, offset, piece, xxhash.xxh3_64_intdigest(piece)))
-    return Batch(tuple(specs), tuple(chunks))
 
 
 def stage(store, batch, partial=False):
