@@ -7,11 +7,12 @@ import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import xxhash
 
-from rollout_client import RolloutClient
+from rollout_client import ConflictError, InvalidRequestError, RolloutClient
 from rollout_grpc.core.weights import Batch, Chunk, TensorSpec
 from rollout_grpc.engine.policies import Policies
 from rollout_grpc.engine.updates import WeightUpdates
@@ -20,6 +21,7 @@ from rollout_grpc.server.grpc_server import GrpcServer
 from rollout_grpc.weights.store import WeightStore
 from rollout_grpc.weights.tensors import bytes_of, wire_dtype
 from tests.support.models import oracle_logprobs
+from tests.support.servers import wait_until
 
 
 class Commits:
@@ -133,3 +135,20 @@ def batch_of(tensors, chunk_bytes=10_000):
             piece = data[offset : offset + chunk_bytes]
             chunks.append(Chunk(index, offset, piece, xxhash.xxh3_64_intdigest(piece)))
     return Batch(tuple(specs), tuple(chunks))
+
+
+def wait_for_turn(client):
+    """Until any other update has ended, one way or the other."""
+
+    def is_free():
+        with pytest.raises((ConflictError, InvalidRequestError)) as refusal:
+            client.push_weights({}, shared_memory=False)
+        return refusal.type is InvalidRequestError
+
+    wait_until(is_free)
+
+
+def rings_of(process):
+    """The shared memory that a server has mapped."""
+    maps = psutil.Process(process.pid).memory_maps()
+    return [region.path for region in maps if region.path.startswith("/dev/shm/rollout-grpc-")]

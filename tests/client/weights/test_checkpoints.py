@@ -68,7 +68,7 @@ def test_single_experts_are_counted_checked_and_replaced(tmp_path):
             (parts | {EXPERT: parts[EXPERT].T}, rf"'{EXPERT}' has shape \[48, 16\]"),
             (parts | {EXPERT: parts[EXPERT] / 0}, f"'{EXPERT}' is not finite"),
             (parts | {EXPERT.replace("10", "12"): parts[EXPERT]}, "no tensor for 1 of"),
-            (parts | {EXPERT.removeprefix("model."): parts[EXPERT]}, "declared twice"),
+            (parts | {EXPERT.removeprefix("model."): -parts[EXPERT]}, "declared twice"),
             ({FUSED: moe(1).state_dict()[FUSED]} | parts, "declared twice"),
             (parts | {FUSED: moe(2).state_dict()[FUSED]}, "differ"),
         ]:

@@ -1,0 +1,82 @@
+"""A trainer's process that makes some updates, and dies or freezes in one more."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from rollout_client import RolloutClient
+from rollout_client.weights import batches, calls, reader
+from tests.soak import plan
+from tests.support import forking
+
+
+@contextlib.contextmanager
+def running_sender(address, sender, *flags):
+    arguments = [address, str(sender), *map(str, flags)]
+    if forking.available():
+        process = forking.ForkedProcess(__name__, arguments, sys.__stderr__, dict(os.environ), None)
+    else:
+        process = subprocess.Popen([sys.executable, "-m", __name__, *arguments], stdin=-1)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.stdin.close()
+        process.wait()
+
+
+def send_small_batches(set_value=setattr):
+    """So that a tiny model's update has many messages to be cut off between."""
+    set_value(reader, "CHUNK_BYTES", 4096)
+    set_value(batches.InlineOutlet, "capacity", 8192)
+    set_value(batches.RingOutlet, "capacity", 8192)
+
+
+def _raise_after_message(number, fault):
+    """Counted from 1 after the manifest. The last one is the commit, which -1 stands for."""
+    send, count = calls.UpdateCall.send, itertools.count(1)
+
+    def send_and_fail(call, message):
+        send(call, message)
+        if next(count) == number or (number == -1 and len(message) == 2):
+            time.sleep(0.005)  # gRPC sends on a thread of its own.
+            signal.raise_signal(fault)
+
+    calls.UpdateCall.send = send_and_fail
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("address")
+    parser.add_argument("sender", type=int)
+    parser.add_argument("--updates", type=int, default=1, help="how many succeed first")
+    parser.add_argument("--interval", type=float, default=0)
+    parser.add_argument("--signal", type=signal.Signals.__getitem__, default="SIGKILL")
+    parser.add_argument("--after-message", type=int, help="default: at a random time")
+    options = parser.parse_args()
+    send_small_batches()
+    versions = itertools.count(plan.first_version(options.sender))
+    with RolloutClient(options.address, timeout=60) as client:
+        for version in itertools.islice(versions, options.updates):
+            began = time.monotonic()
+            plan.push(client, version)
+            seconds = time.monotonic() - began
+            time.sleep(max(0, options.interval - seconds))
+        if options.after_message:
+            _raise_after_message(options.after_message, options.signal)
+        else:
+            delay = random.Random(options.sender).uniform(0, 1.1 * seconds)
+            threading.Timer(delay, os.kill, [os.getpid(), options.signal]).start()
+        plan.push(client, next(versions))
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main()
