@@ -131,11 +131,12 @@ async def _shared_memory(wanted: bool) -> AsyncIterator[Ring | None]:
     creation = asyncio.get_running_loop().run_in_executor(None, Ring.create)
     try:
         yield await asyncio.shield(creation)
-    finally:
+    except BaseException:
         # As a callback, this also covers a call that is cancelled while its ring is being made.
-        creation.add_done_callback(_unlink)
+        creation.add_done_callback(_discard)
+        raise
 
 
-def _unlink(creation: asyncio.Future[Ring | None]) -> None:
+def _discard(creation: asyncio.Future[Ring | None]) -> None:
     if ring := creation.result():
-        ring.unlink()
+        ring.discard()

@@ -37,7 +37,8 @@ class Ring:
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        self._memory = memoryview(mmap.mmap(descriptor, _RING_BYTES, flags=flags))
+        self._mapping = mmap.mmap(descriptor, _RING_BYTES, flags=flags)
+        self._memory = memoryview(self._mapping)
 
     @classmethod
     def create(cls) -> Self | None:
@@ -78,6 +79,14 @@ class Ring:
 
     def unlink(self) -> None:
         (_FOLDER / self.name).unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        """Frees the memory now, though a frozen sender or an error's traceback has views of it."""
+        self.unlink()
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self._mapping.madvise(mmap.MADV_REMOVE)
+        del self._mapping, self._memory
 
     def slot(self, index: int) -> memoryview:
         if index >= SLOTS:

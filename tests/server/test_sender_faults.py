@@ -94,8 +94,9 @@ def test_a_frozen_sender_loses_its_turn(path, monkeypatch):
         running_sender(served.address, sender, *flags) as process,
     ):
         wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, 60)
+        assert bool(rings_of(process)) == (path in ("shared_memory", "adapter"))
         wait_for_turn(served.client)
-        wait_until(lambda: not rings_of(psutil.Process()))
+        wait_until(lambda: not rings_of(process))
         if path == "adapter":
             assert served.client.verify_weights(plan.adapter_of(old), adapter=plan.ADAPTER) == old
         else:

@@ -3,14 +3,19 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from rollout_client import DeadlineExceededError, RolloutClient, UnavailableError
-from tests.support.models import oracle_logprobs, tiny_model
+from rollout_client.connection import Connection
+from rollout_client.retries import Attempts
+from rollout_client.weights import Cancellation
+from rollout_client.weights.calls import UpdateCall
+from rollout_grpc.v1 import rollout_pb2 as pb
+from tests.support.models import tiny_model
 from tests.support.servers import running_server
-
-PROMPT, COMPLETION = [1, 2, 3], [4, 5, 6, 7]
+from tests.support.weights import assert_serves
 
 # Sends a large tensor's first bytes, says so once it has the turn, and never goes on.
 STUCK_SENDER = """
@@ -28,12 +33,6 @@ call = stubs.RolloutServiceStub(channel).StreamWeights.future(parts())
 print(len(call.initial_metadata()), flush=True)
 sys.stdin.read()
 """
-
-
-def assert_serves(client, model):
-    scores = client.score_top_k(PROMPT + COMPLETION, start=len(PROMPT))
-    expected = oracle_logprobs(model, PROMPT, COMPLETION)
-    assert [position.logprob for position in scores.positions] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.fixture(autouse=True)
@@ -88,3 +87,19 @@ def test_a_push_to_a_frozen_or_killed_server_ends_with_its_address_and_phase(mod
             client.push_weights(model)
         with pytest.raises(UnavailableError, match=named):
             client.push_weights(pairs(server.process, signal.SIGKILL))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+def test_the_ring_of_a_killed_server_is_removed_by_the_next_update(client, model, model_folder):
+    manifest = pb.WeightManifest(want_shared_memory=True)
+    with running_server(model_folder) as doomed:
+        connection = Connection(doomed.address)
+        call = UpdateCall.open(connection, manifest, Attempts(connection, 20, ""), Cancellation())
+        ring = Path("/dev/shm", call.ring_name)
+        client.push_weights(model)
+        assert ring.is_file(), "A ring that is in use stays."
+        doomed.process.kill()
+        doomed.process.wait()
+        connection.close()
+    client.push_weights(model)
+    assert not ring.exists()

@@ -46,9 +46,9 @@ def changed(model):
 
 
 @needs_linux
-def test_the_deeper_sleep_returns_the_memory_and_an_update_wakes_it(large, record_property):
+def test_the_deeper_sleep_returns_the_memory_and_an_update_wakes_it(large):
     with (
-        running_server(large.folder, "--kv-cache-tokens", CACHE_TOKENS) as server,
+        running_server(large.folder, "--portable", "--kv-cache-tokens", CACHE_TOKENS) as server,
         RolloutClient(server.address) as client,
     ):
         for token in range(4):
@@ -56,7 +56,6 @@ def test_the_deeper_sleep_returns_the_memory_and_an_update_wakes_it(large, recor
         held = large.size + CACHE_TOKENS * 2 * 2 * 4 * 256 * 4
         awake = resident(server)
         client.sleep(2)
-        record_property("returned", (awake - resident(server)) / held)
         assert awake - resident(server) >= 0.8 * held
 
         for _ in range(2):
@@ -76,7 +75,7 @@ def test_staging_takes_a_second_copy_until_it_fails_and_in_place_takes_none(larg
         raise KeyError
 
     with (
-        running_server(large.folder, *["--in-place-updates"] * in_place) as server,
+        running_server(large.folder, "--portable", *["--in-place-updates"] * in_place) as server,
         RolloutClient(server.address) as client,
     ):
         before = resident(server)

@@ -3,6 +3,7 @@
 import grpc
 import pytest
 
+from rollout_grpc.core.weights import MAX_TENSORS
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceStub
 from rollout_grpc.wire.channel_options import CHANNEL_OPTIONS
@@ -40,6 +41,10 @@ def served():
         ([MANIFEST, Request(chunk={"data": bytes(192), "checksum": 0})], LOSS, "checksum"),
         ([MANIFEST, Request(batch={"slot": 0})], INVALID, "no shared memory"),
         ([MANIFEST, Request(batch={"chunks": [{}] * 5000})], INVALID, "may have 4,096"),
+        ([Request(manifest={"tensors": [NORM | {"shape": [1] * 17}]})], INVALID, "17 dimensions"),
+        ([Request(manifest={"tensors": [NORM | {"name": "a" * 1025}]})], INVALID, "may have 1,024"),
+        ([Request(manifest={"update_id": "a" * 257})], INVALID, "may have 256"),
+        ([Request(manifest={"adapter": {}})], INVALID, "not empty"),
         ([Request(manifest={"in_flight": 9})], INVALID, "in_flight is 9"),
         ([Request(manifest={"tensors": [{"name": "a\n"}]})], INVALID, "'a\\n': dtype is 0"),
         (
@@ -56,6 +61,12 @@ def test_a_bad_stream_gets_its_status_and_changes_nothing(served, parts, code, r
     assert error.value.code() == code
     assert reason in error.value.details()
     assert served.commits.version == version
+
+
+def test_a_manifest_of_too_many_entries_is_refused_before_they_are_read(served):
+    manifest = pb.WeightManifest.FromString(b"\x12\x00" * (MAX_TENSORS + 1))
+    with pytest.raises(grpc.RpcError, match="524,289 tensors, but may declare 524,288"):
+        served.send([Request(manifest=manifest)])
 
 
 def test_plain_chunks_and_batches_mix(served):

@@ -39,7 +39,9 @@ class Callers:
             self.counts["calls"] += 1
             until_burst = self._burst - time.monotonic() % self._burst
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(generator.expovariate(1 / self._pause), until_burst)):
+                async with asyncio.timeout(
+                    min(generator.expovariate(1 / self._pause), until_burst)
+                ):
                     await stop.wait()
 
     async def _sample(self, generator, prompt, **options):

@@ -45,7 +45,9 @@ def soak(load):
         wait_until(lambda: (i := client.info()).running_sequences + i.waiting_sequences == 0)
         wait_until(lambda: not rings_of(server.process))
         info = client.info()
-        faults = callers.faults + ["The server logged a traceback."] * ("Traceback" in server.output)
+        faults = callers.faults + ["The server logged a traceback."] * (
+            "Traceback" in server.output
+        )
 
     quarter = len(memory) // 4
     early, late = (statistics.median(memory[i * quarter :][:quarter]) for i in (1, 3))

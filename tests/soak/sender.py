@@ -75,7 +75,7 @@ def main():
             delay = random.Random(options.sender).uniform(0, 1.1 * seconds)
             threading.Timer(delay, os.kill, [os.getpid(), options.signal]).start()
         plan.push(client, next(versions))
-        sys.stdin.read()
+        os.read(0, 1)
 
 
 if __name__ == "__main__":

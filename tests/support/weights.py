@@ -149,6 +149,6 @@ def wait_for_turn(client):
 
 
 def rings_of(process):
-    """The shared memory that a server has mapped."""
+    """The shared memory that a process holds."""
     maps = psutil.Process(process.pid).memory_maps()
-    return [region.path for region in maps if region.path.startswith("/dev/shm/rollout-grpc-")]
+    return [m.path for m in maps if m.path.startswith("/dev/shm/rollout-grpc-") and m.rss]

@@ -80,7 +80,9 @@ def test_the_limits_hold_at_the_declaration(store):
         AdapterStaging(store, SPEC, others).declare([TensorSpec(A, DType.FLOAT16, (rank, 48))])
 
     declare(1024, dict.fromkeys(range(255), 1))
-    with pytest.raises(InvalidRequestError, match="rank 1,099,511,627,776, but may have 1 to 1,024"):
+    with pytest.raises(
+        InvalidRequestError, match="rank 1,099,511,627,776, but may have 1 to 1,024"
+    ):
         declare(2**40, {})
     with pytest.raises(PreconditionError, match="256 adapters"):
         declare(1, dict.fromkeys(range(256), 1))

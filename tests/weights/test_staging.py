@@ -1,13 +1,19 @@
+import contextlib
+import itertools
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+import xxhash
 
+from rollout_grpc.core.deltas import encode_delta
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import Batch, Chunk, DType, TensorSpec
 from rollout_grpc.weights.staging import Staging
 from rollout_grpc.weights.store import WeightStore
+from rollout_grpc.weights.tensors import bytes_of
 from tests.support.models import tiny_model
 from tests.support.weights import batch_of, holds, snapshot
 
@@ -104,3 +110,41 @@ def test_a_delta_needs_its_own_base_and_dtype_and_stays_finite():
     expected[NORM][5] = 1
     delta()()
     assert holds(model, expected)
+
+
+def test_a_small_delta_cannot_stand_for_a_large_allocation():
+    store = WeightStore(torch.nn.Embedding(5 << 20, 1, _weight=torch.zeros(5 << 20, 1)))
+    spec = TensorSpec("weight", DType.FLOAT32, (5 << 20, 1), store.digest("weight"))
+    for error, reason, code, span in [
+        (InvalidRequestError, "20,971,520 bytes, but one may stand for 16,777,216", b"", 20 << 20),
+        (CorruptUpdateError, "1,000 gaps for 2 words", b"\xff" * 1000, 4),
+    ]:
+        with pytest.raises(error, match=reason):
+            stage(store, Batch((spec,), (Chunk(0, 0, memoryview(bytes(4) + code), None, span),)))
+
+
+def test_any_mix_of_bytes_and_deltas_gives_the_new_values_or_an_error():
+    generator = np.random.default_rng(0)
+    layer = torch.nn.Embedding(600, 1).bfloat16().requires_grad_(False)
+    store, refused = WeightStore(layer), 0
+    for _ in range(300):
+        old = layer.weight.clone()
+        new = old + torch.from_numpy(generator.random((600, 1)) < generator.choice([0, 0.02, 0.9]))
+        before, after = (bytes_of(tensor).view(np.uint16) for tensor in (old, new))
+        cuts = [0, *sorted(generator.integers(600, size=3).tolist()), 600]
+        chunks, damaged = [], False
+        for start, end in itertools.pairwise(cuts):
+            code = encode_delta(before[start:end], after[start:end])
+            data = bytearray(code or after[start:end].tobytes())
+            checksum = xxhash.xxh3_64_intdigest(data)
+            if data and generator.random() < 0.1:
+                data[generator.integers(len(data))] ^= 1 << generator.integers(8)
+                damaged = True
+            span = 2 * (end - start) if code else 0
+            chunks.append(Chunk(0, 2 * start, memoryview(data), checksum, span))
+        spec = TensorSpec("weight", DType.BFLOAT16, (600, 1), store.digest("weight"))
+        with pytest.raises(CorruptUpdateError) if damaged else contextlib.nullcontext():
+            stage(store, Batch((spec,), tuple(chunks)))()
+        assert layer.weight.equal(old if damaged else new)
+        refused += damaged
+    assert 50 < refused < 250

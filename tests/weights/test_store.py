@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from rollout_grpc.weights.memory import DeviceMemory, HostMemory
+from rollout_grpc.weights.memory import DeviceMemory, HostMemory, InPlaceMemory
 from rollout_grpc.weights.store import WeightStore
 from rollout_grpc.weights.tensors import all_finite, bytes_of
 from tests.support.models import tiny_model
@@ -69,3 +69,18 @@ def test_the_finite_check_agrees_with_torch_at_every_edge(dtype):
         for sign in (1, -1):
             tensor = torch.tensor([1, value, -1], dtype=dtype).copysign(torch.tensor(sign))
             assert all_finite(bytes_of(tensor), dtype) == bool(tensor.isfinite().all())
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_devices_weights_are_freed_and_come_back_tied(device, in_place):
+    holders = [[torch.nn.Parameter(torch.ones(64, 32, device=device)) for _ in range(2)]]
+    memory = DeviceMemory(holders)
+    memory = InPlaceMemory(holders, memory) if in_place else memory
+    memory.release_all()
+    assert [(t.shape, t.untyped_storage().nbytes()) for t in holders[0]] == [((64, 32), 4)] * 2
+    new = torch.rand(64, 32)
+    memory.spare(0).copy_(new)
+    memory.prepare_swap([0])()
+    assert all(tensor.cpu().equal(new) for tensor in holders[0])
+    assert len({tensor.data_ptr() for tensor in holders[0]}) == 1

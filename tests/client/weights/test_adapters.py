@@ -73,7 +73,12 @@ def test_a_peft_models_adapters_go_by_their_names_or_else_the_active_one_does(cl
     for name in ("math", "code", "active"):
         client.push_weights(trainer, adapter=name)
     client.push_weights(LoraWeights.of(trainer, "code"), adapter="renamed")
-    for own, served in [("math", "math"), ("math", "active"), ("code", "code"), ("code", "renamed")]:
+    for own, served in [
+        ("math", "math"),
+        ("math", "active"),
+        ("code", "code"),
+        ("code", "renamed"),
+    ]:
         trainer.set_adapter(own)
         assert_serves(client, trainer.eval(), adapter=served)
     trainer.base_model.set_adapter(["math", "code"])
