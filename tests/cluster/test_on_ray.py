@@ -1,0 +1,213 @@
+"""Real Ray. Every replica's start costs an import of torch, so few servers show many things."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from rollout_client import RolloutClient
+from rollout_grpc.cluster.replicas.node import LocalNode, new_credentials
+from tests.cluster.parts import (
+    PROMPT,
+    all_ended,
+    assert_all_serve,
+    assert_right,
+    assert_serves,
+    family,
+    listening_hosts,
+    one_on_each,
+    wait_until_back,
+)
+from tests.support.http import http_server
+from tests.support.servers import running_server, starting_server, wait_until
+
+pytest.importorskip("ray")
+openai = pytest.importorskip("openai")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+RESTART_SECONDS = 240
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    """The flags and the environment for a cluster whose nodes have room for one replica each."""
+    credentials = new_credentials()
+    with contextlib.ExitStack() as nodes:
+        head = LocalNode(1, credentials)
+        nodes.callback(head.stop)
+        address = head.wait_for_address()
+        second = LocalNode(1, credentials, join=address)
+        nodes.callback(second.stop)
+        second.wait_for_address()
+        yield ("--ray-address", address), credentials
+
+
+@pytest.fixture(scope="module")
+def door(folder, two_nodes):
+    flags, env = two_nodes
+    with http_server(folder, "--replicas", 2, *flags, env=env) as door:
+        yield door
+
+
+@pytest.fixture(scope="module")
+def complete(door, folder):
+    """Streams a completion through the `openai` client: its tokens, logprobs and versions."""
+    transport = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(
+        base_url=f"{door.url}/v1", api_key="-", max_retries=0, http_client=transport
+    ) as api:
+
+        def complete(prompt, length):
+            extras = {"return_token_ids": True, "ignore_eos": True}
+            chunks = api.completions.create(
+                model=folder,
+                prompt=prompt,
+                max_tokens=length,
+                logprobs=0,
+                stream=True,
+                extra_body=extras,
+            )
+            choices = [chunk.choices[0] for chunk in chunks]
+            tokens = [token for choice in choices for token in choice.token_ids]
+            assert len(tokens) == length
+            logprobs = [value for choice in choices for value in choice.logprobs.token_logprobs]
+            return prompt, tokens, logprobs, [v for c in choices for v in c.policy_versions]
+
+        yield complete
+
+
+def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(door, complete, models):
+    client, results = door.grpc, []
+    replicas = client.info().replicas
+    assert len({psutil.Process(replica.process_id).ppid() for replica in replicas}) == 2
+
+    def ask_both():
+        with one_on_each(client, lambda index: complete([len(results) + index], 8)) as asked:
+            answers = [future.result() for future in asked]
+        results.extend(answers)
+        return {version for *_, versions in answers for version in versions}
+
+    assert ask_both() == {0}
+    assert [replica.counters.generated_tokens for replica in client.info().replicas] == [8, 8]
+
+    client.sleep()
+    client.push_weights(models[1], in_flight="recompute")
+    assert client.info().sleep_level == 1
+    client.wake()
+    assert ask_both() == {1}
+    client.sleep(2)
+    client.push_weights(models[2], in_flight="recompute")
+    assert ask_both() == {2}
+
+    @contextlib.contextmanager
+    def load():
+        """Paused with tokens sent on both replicas, so that the kill surely meets some."""
+        before = [replica.counters.generated_tokens for replica in client.info().replicas]
+        prompts = [[len(results) + index, *PROMPT] for index in range(4)]
+        with ThreadPoolExecutor(4) as pool:
+            client.pause(600)
+            futures = [pool.submit(complete, prompt, 200) for prompt in prompts]
+            wait_until(lambda: client.info().waiting_sequences == 4)
+
+            def begun():
+                client.resume()
+                client.pause(600)
+                now = [replica.counters.generated_tokens for replica in client.info().replicas]
+                return all(n >= b + 4 for n, b in zip(now, before, strict=True))
+
+            wait_until(begun)
+            assert all(replica.running_sequences for replica in client.info().replicas)
+            try:
+                yield
+            finally:
+                client.resume()
+            results.extend(future.result() for future in futures)
+
+    with load():
+        os.kill(replicas[0].process_id, signal.SIGKILL)
+    wait_until_back(client, restarts=1, seconds=RESTART_SECONDS)
+    assert ask_both() == {2}
+
+    def tensors_with_a_kill():
+        for place, pair in enumerate(models[3].named_parameters()):
+            if place == 10:
+                os.kill(replicas[1].process_id, signal.SIGKILL)
+            yield pair
+
+    with load():
+        assert client.push_weights(tensors_with_a_kill(), in_flight="recompute").policy_version == 3
+    assert all(set(versions) == {2, 3} for *_, versions in results[-4:])
+    wait_until_back(client, restarts=2, seconds=RESTART_SECONDS)
+    assert ask_both() == {3}
+
+    for result in results:
+        assert_right(models, *result)
+
+
+def test_the_metrics_show_each_replica(door):
+    families = text_string_to_metric_families(door.http.get("/metrics").text)
+    samples = itertools.chain.from_iterable(family.samples for family in families)
+    shown = {(s.name, s.labels.get("replica")): s.value for s in samples}
+    for replica in door.grpc.info().replicas:
+        label = str(replica.index)
+        assert shown["rollout_replica_ready", label] == 1
+        assert shown["rollout_replica_restarts_total", label] == replica.restarts
+        tokens = shown["rollout_replica_generated_tokens_total", label]
+        assert tokens == replica.counters.generated_tokens
+
+
+def test_async_grpo_trains_against_two_replicas(door, folder, models, tmp_path):
+    pytest.importorskip("trl")
+    from tests.trl.parts import train_async_grpo
+
+    before = door.grpc.info().replicas
+    trainer = train_async_grpo(folder, door.server.address, tmp_path)
+    info = door.grpc.info()
+    for earlier, replica in zip(before, info.replicas, strict=True):
+        assert replica.counters.generated_tokens > earlier.counters.generated_tokens
+    wait_until(lambda: not (now := door.grpc.info()).running_sequences + now.waiting_sequences)
+    assert_all_serve(door.grpc, trainer.model.eval(), info.policy_version)
+
+
+def test_a_cluster_without_room_or_an_address_without_ray_is_refused(folder, two_nodes):
+    flags, env = two_nodes
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        nowhere = ("--ray-address", f"127.0.0.1:{silent.getsockname()[1]}")
+        for given, reason in (
+            (flags, "Ray has room for 2 replicas"),
+            (nowhere, "Cannot reach Ray"),
+        ):
+            with starting_server(folder, "--replicas", 3, *given, env=env) as server:
+                assert server.process.wait(120) == 1
+                assert f"error: {reason}" in server.output
+
+
+def test_a_local_ray_with_sharded_replicas_is_closed_and_dies_with_the_server(folder, models):
+    with (
+        running_server(folder, "--replicas", 1, "--tensor-parallel", 2) as server,
+        RolloutClient(server.address, timeout=60) as client,
+    ):
+        client.push_weights(models[1])
+        assert_serves(client, models[1], 1)
+
+        processes = family(server)
+        commands = " ".join(word for process in processes for word in process.cmdline())
+        assert "sharding.follower" in commands
+        assert "dashboard.py" not in commands  # That is the one that asks metadata addresses.
+        assert listening_hosts([psutil.Process(server.process.pid), *processes]) == {"127.0.0.1"}
+        (gcs,) = (process for process in processes if process.name() == "gcs_server")
+        settings = gcs.environ()
+        assert (settings["RAY_AUTH_MODE"], settings["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
+        (logs,) = (word for word in gcs.cmdline() if word.startswith("--log_dir="))
+
+        server.process.kill()
+        wait_until(lambda: all_ended(processes), 60)
+        assert not Path(logs.removeprefix("--log_dir=")).exists()
