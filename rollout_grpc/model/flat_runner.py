@@ -61,7 +61,7 @@ class FlatRunner:
         with ExitStack() as hooks:
             if self._vision and (parts := list(self._image_rows(self._vision, batch, contexts))):
                 hooks.enter_context(self._vision.embedded(parts))
-            with adapted(self._modules, rows), self._recorder.recording(routed):
+            with adapted(self._modules, rows, batch.rows), self._recorder.recording(routed):
                 logits = self._run(batch, attention)
         if routed:
             self._report_routes(batch, contexts)

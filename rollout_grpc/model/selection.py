@@ -135,7 +135,7 @@ class _Selection:
     def _tunings(self, *, flat: bool) -> Iterator[Tuning]:
         """Asking for the next one takes the last one out of the model."""
         if not self._wishes.portable:
-            tuning = tune(self._model, deterministic=self._wishes.deterministic)
+            tuning = tune(self._model, deterministic=self._wishes.deterministic, flat=flat)
             yield tuning
             self._progress(
                 "The tuned routes do not reproduce this model's logits; leaving them out"

@@ -1,0 +1,118 @@
+"""Checks a tiny model of every causal family in transformers against its own forward pass."""
+
+import argparse
+import collections
+import fnmatch
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import torch
+import transformers
+
+from rollout_grpc.core.errors import StartupError
+from tests.families.checks import check_batches, check_updates
+from tests.families.shrinking import build, family_names
+
+SERVED, REFUSED, UNBUILT, FAILED = ("flat", "native"), "refused", "not built", "FAILED"
+_SECONDS, _BYTES = 180, 8 << 30
+_LEAST_SERVED = 0.9
+
+
+def examine(name, folder, updates):
+    """The outcome and its reason."""
+    try:
+        old, new = build(name, seed=0), build(name, seed=1)
+        with torch.no_grad():
+            old(torch.arange(4, 12)[None], use_cache=False)
+        old.save_pretrained(folder)
+    except Exception as error:
+        return UNBUILT, _describe(error)
+    try:
+        parts = check_batches(old, folder)
+    except StartupError as error:
+        return REFUSED, str(error).replace(folder, name)
+    if updates:
+        check_updates(old, folder, new)
+    manner = parts.description.partition("; context")[0].rpartition("; ")[2]
+    return parts.runner, f"{parts.runner_reason}; {manner}" if parts.runner == "native" else ""
+
+
+def isolated(*arguments):
+    """Runs `examine` in a child, so that a family cannot crash, stall or change the others."""
+    ours, theirs = multiprocessing.Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        child = multiprocessing.get_context("fork").Process(
+            target=_child, args=(theirs, arguments[0], folder, *arguments[1:])
+        )
+        child.start()
+        theirs.close()
+        try:
+            return ours.recv() if ours.poll(_SECONDS) else (FAILED, f"Not done in {_SECONDS} s.")
+        except EOFError:
+            return FAILED, "Its process died."
+        finally:
+            child.kill()
+            child.join()
+
+
+def _child(pipe, *arguments):
+    resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
+    try:
+        pipe.send(examine(*arguments))
+    except Exception as error:
+        pipe.send((FAILED, _describe(error)))
+
+
+def _describe(error):
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    text = " ".join(str(error).split())[:240]
+    return f"{type(error).__name__}: {text} ({Path(frame.filename).name}:{frame.lineno})"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.families", description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="families, such as llama or 'qwen*'")
+    parser.add_argument("--record", type=Path, help="keep the outcomes in this JSON file")
+    parser.add_argument("--failed", action="store_true", help="skip what the record has as served")
+    parser.add_argument("--resume", action="store_true", help="skip whatever the record has")
+    parser.add_argument("--seconds", type=float, default=1e9, help="start no family after so long")
+    parser.add_argument("--no-updates", action="store_true", help="leave the weight updates out")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+
+    record, names = options.record, family_names()
+    outcomes = json.loads(record.read_text()) if record and record.exists() else {}
+    patterns = options.patterns or ["*"]
+    if unknown := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
+        parser.error(f"No family is called {unknown[0]}.")
+    end = time.monotonic() + options.seconds
+    for name in (n for n in names if any(fnmatch.fnmatch(n, pattern) for pattern in patterns)):
+        done = name in outcomes and (options.resume or options.failed and outcomes[name][0] in SERVED)
+        if done or time.monotonic() > end:
+            continue
+        outcomes[name] = isolated(name, not options.no_updates)
+        print("{:28}{:10}{}".format(name, *outcomes[name]), flush=True)
+        if record:
+            record.write_text(json.dumps(outcomes, indent=1))
+
+    counts = collections.Counter(kind for name, (kind, _) in outcomes.items() if "+" not in name)
+    built, served = counts.total() - counts[UNBUILT], sum(counts[kind] for kind in SERVED)
+    print(f"transformers {transformers.__version__}: {served} served of {built} built; {dict(counts)}")
+    failed = any(kind == FAILED for kind, _ in outcomes.values())
+    return int(failed or (not options.patterns and served < _LEAST_SERVED * built))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""What is asked of every family."""
+
+import random
+
+import torch
+
+from rollout_client import RolloutClient
+from rollout_grpc.core.errors import RolloutError
+from rollout_grpc.core.weights import DType
+from rollout_grpc.embedded import EmbeddedServer, EngineOptions
+from rollout_grpc.model.conventions import rotary_threshold
+from tests.families.shrinking import VOCAB_SIZE, WINDOW
+from tests.support.engines import SteppedEngine
+from tests.support.models import oracle_logprobs
+
+TOLERANCE = 1e-3
+_OPTIONS = {"dtype": DType.FLOAT32, "kv_cache_tokens": 4096, "threads": 1, "max_step_tokens": 24}
+
+
+def check_batches(model, folder, **options):
+    """Ragged prompts with shared prefixes, which arrive over several steps and outgrow any window.
+
+    Returns the engine's parts.
+    """
+    engine = SteppedEngine(folder, **_OPTIONS | options)
+    rng = random.Random(0)
+    stem = _tokens(rng, 3 * WINDOW)
+    prompts = [stem + _tokens(rng, 3), stem[:7], stem[:7], _tokens(rng, 7), _tokens(rng, 1)]
+    prompts += [stem[: WINDOW + 3] + _tokens(rng, 2), stem[: 2 * WINDOW - 2]]
+    calls = []
+    for seed, (prompt, count) in enumerate(zip(prompts, [9, 14, 5, 12, 6, 4, 7], strict=True)):
+        calls.append(engine.start(prompt, max_tokens=count, seed=seed))
+        if seed in (3, 4):
+            engine.step(2)
+    scored = engine.start_scoring(stem, start=5)
+    engine.finish()
+    for call in [*calls, scored]:
+        assert not isinstance(call.results[-1], RolloutError), call.results[-1]
+    for call in calls:
+        _compare("sampled", call.logprobs, _sampled_logprobs(model, call.prompt, call.token_ids))
+    right = oracle_logprobs(model, stem[:5], stem[5:])
+    _compare("scored", [position.logprob for position in scored.positions], right)
+    return engine.parts
+
+
+def check_updates(old, old_folder, new):
+    """Pushes `new` as live parameters, and then `old` as its saved checkpoint."""
+    prompt, seen = _tokens(random.Random(1), WINDOW + 4), []
+    server = EmbeddedServer(EngineOptions(model=str(old_folder), **_OPTIONS))
+    try:
+        with RolloutClient(server.address, timeout=60) as client:
+            client.generate(prompt, max_tokens=1)
+            for how, source, model in (("live", new, new), ("checkpoint", str(old_folder), old)):
+                client.push_weights(source)
+                (sample,) = client.generate(prompt, max_tokens=4, seed=0, ignore_eos=True)
+                right = _sampled_logprobs(model, prompt, sample.token_ids)
+                _compare(f"after a {how} update", sample.logprobs, right)
+                seen.append(right)
+    finally:
+        server.close()
+    assert seen[0] != seen[1], "The two models are the same, so the update shows nothing."
+
+
+def _sampled_logprobs(model, prompt, completion):
+    if rotary_threshold(model.config) is None:
+        return oracle_logprobs(model, prompt, completion)
+    # Here the logits at a position depend on how long the sequence is.
+    logprobs = []
+    for at, token in enumerate(completion):
+        with torch.no_grad():
+            logits = model(torch.tensor([[*prompt, *completion[:at]]]), use_cache=False).logits
+        logprobs.append(logits[0, -1].log_softmax(-1)[token].item())
+    return logprobs
+
+
+def _compare(what, served, right):
+    error = max(abs(a - b) for a, b in zip(served, right, strict=True))
+    assert error < TOLERANCE, f"Logprobs {what} are off by {error:.2g}."
+
+
+def _tokens(rng, count):
+    return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
