@@ -8,8 +8,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import grpc
 from google.protobuf import message_factory
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.descriptor import Descriptor, MethodDescriptor
+from google.protobuf.message import DecodeError, Message
 
 from rollout_grpc.core.errors import (
     InvalidRequestError,
@@ -20,6 +20,7 @@ from rollout_grpc.core.errors import (
 from rollout_grpc.server.servicer import Servicer
 from rollout_grpc.server.weights import UNPARSED_RPCS
 from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.bulk import check_bulk
 from rollout_grpc.wire.statuses import error_to_status
 
 SERVICE = pb.DESCRIPTOR.services_by_name["RolloutService"]
@@ -72,7 +73,6 @@ class Routes:
     def _handler(self, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
         name, streams_replies = method.name, method.server_streaming
         implementation = getattr(Servicer, name)
-        parse = message_factory.GetMessageClass(method.input_type).FromString
 
         async def handle(request: Any, context: Context) -> Any:
             self._open_calls += 1
@@ -80,8 +80,7 @@ class Routes:
             try:
                 if self._servicer is None or (self._refusal and name not in _HELP_TO_DRAIN):
                     raise UnavailableError(self._refusal)
-                # Left to gRPC, bytes that are not a message would count as our own failure.
-                message = request if name in UNPARSED_RPCS else parse(request)
+                message = request if name in UNPARSED_RPCS else _parse(request, method.input_type)
                 result = implementation(self._servicer, message, context)
                 if not streams_replies:
                     return await result
@@ -105,11 +104,18 @@ class Routes:
         return _HANDLER_KINDS[method.client_streaming, streams_replies](handle, None, serialize)
 
 
+def _parse(raw: bytes, kind: Descriptor) -> Message:
+    """Left to gRPC, bytes that are not a message would count as our own failure."""
+    try:
+        check_bulk(raw, kind)
+        return message_factory.GetMessageClass(kind).FromString(raw)
+    except DecodeError as error:
+        raise InvalidRequestError(f"The bytes are not a valid {kind.name}: {error}") from None
+
+
 def _as_rollout_error(rpc: str, error: BaseException) -> RolloutError:
     if isinstance(error, RolloutError):
         return error
-    if isinstance(error, DecodeError):
-        return InvalidRequestError(f"The bytes are not a request of {rpc}: {error}")
     if isinstance(error, asyncio.CancelledError):
         # Let through, it would end the handler without a status, and leave the caller waiting.
         return UnavailableError("The server gave up the call.")

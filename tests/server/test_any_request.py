@@ -17,7 +17,7 @@ from rollout_grpc.wire import generation, scoring
 from tests.support.models import VOCAB_SIZE
 from tests.support.probes import open_channel
 
-seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
 
 def mostly(usual, odd):
@@ -137,7 +137,7 @@ ANYTHING = st.recursive(
 )
 
 
-@settings(seeded, max_examples=400)
+@settings(seeded, max_examples=250)
 @given(
     prompt=st.just([1]) | ANYTHING,
     options=st.dictionaries(

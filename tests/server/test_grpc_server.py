@@ -78,6 +78,12 @@ def test_bytes_that_are_no_request_are_the_callers_fault(scripted):
     assert scripted.errors == {"INVALID_ARGUMENT": 1}
 
 
+def test_a_request_that_would_swell_is_refused_before_it_is_parsed(scripted):
+    swelling = pb.GenerateRequest(messages=[{}]).SerializeToString() * (1 << 20)
+    with open_channel(scripted.address) as channel, pytest.raises(grpc.RpcError, match="or more"):
+        list(channel.unary_stream(f"/{SERVICE.full_name}/Generate")(swelling, timeout=20))
+
+
 def test_a_bug_is_logged_and_reported(scripted, stub, caplog):
     scripted.backend.script = [[KeyError("slot")]]
     assert failure(stub) == (grpc.StatusCode.INTERNAL, "Generate failed with KeyError: 'slot'")

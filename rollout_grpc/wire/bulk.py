@@ -1,0 +1,57 @@
+"""Measures a large message before it is parsed, since two bytes of it can become fifty."""
+
+from collections.abc import Iterator
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import DecodeError
+
+from rollout_grpc.core import limits
+
+# However a message of this size is made up, parsing it is quick.
+_SMALL_BYTES = 1 << 20
+# Above what the limits on messages, images and stop strings allow together.
+_MAX_ENTRIES = 8 * limits.MAX_MESSAGES
+_MAX_ID_BYTES = 5 * (limits.MAX_TOKENS + limits.MAX_STOP_TOKENS)
+_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+
+
+def check_bulk(raw: bytes, kind: Descriptor) -> None:
+    if len(raw) <= _SMALL_BYTES:
+        return
+    id_bytes = 0
+    for count, (field, size) in enumerate(_entries(memoryview(raw), kind), 1):
+        id_bytes += size if field and field.type == field.TYPE_UINT32 else 0
+        if count > _MAX_ENTRIES or id_bytes > _MAX_ID_BYTES:
+            name = field.name if field else kind.name
+            limits.check_limit(name, id_bytes, _MAX_ID_BYTES, "bytes of ids", "Shorten it.")
+            limits.check_limit(name, count, _MAX_ENTRIES, "or more entries", "Shorten it.")
+
+
+def _entries(raw: memoryview, kind: Descriptor) -> Iterator[tuple[FieldDescriptor | None, int]]:
+    """Each occurrence of a field, at any depth, with the size of its content."""
+    at = 0
+    while at < len(raw):
+        tag, at = _varint(raw, at)
+        field, form = kind.fields_by_number.get(min(tag >> 3, 1 << 29)), tag & 7
+        if form == _DELIMITED:
+            size, at = _varint(raw, at)
+        elif form == _VARINT:
+            size = _varint(raw, at)[1] - at
+        elif form in _FIXED_SIZES:
+            size = _FIXED_SIZES[form]
+        else:
+            raise DecodeError(f"A field has the wire type {form}.")
+        yield field, size
+        if form == _DELIMITED and field and field.message_type:
+            yield from _entries(raw[at : at + size], field.message_type)
+        at += size
+
+
+def _varint(raw: memoryview, at: int) -> tuple[int, int]:
+    """The number that starts at `at`, and where it ends."""
+    number = 0
+    for place, byte in enumerate(raw[at : at + 10]):
+        number |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return number, at + place + 1
+    raise DecodeError("A number does not end.")
