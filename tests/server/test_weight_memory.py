@@ -111,7 +111,7 @@ def test_after_the_deeper_sleep_only_a_whole_update_is_taken(server, client, mod
     assert_serves(client, trainer, adapter="a")
 
     info = client.info()
-    assert not (info.needs_weights or info.sleep_level)
+    assert (info.needs_weights, info.sleep_level) == (False, 0)
     assert info.updates.count == before.count + 1
     assert info.updates.bytes_received == before.bytes_received + update.bytes_received
     assert info.updates.seconds - before.seconds > update.stall_seconds > 0
