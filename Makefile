@@ -62,11 +62,11 @@ pins:
 	{ echo "# The versions for development, as constraints. Written by 'make pins'."; \
 	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements/dev.txt
 
-# TRL has floors of its own, so its tests are left out.
+# TRL and Ray have floors of their own, so their tests are left out.
 test-floor: .venv-floor/.ready grpcurl
 	.venv-floor/bin/python -m pytest $(FLOOR_TESTS)
 
-FLOOR_TESTS ?= --ignore tests/trl
+FLOOR_TESTS ?= --ignore tests/trl --ignore tests/cluster
 
 NEW_VENV = test -x $(@D)/bin/python || { \
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or newer. Name one, as in: make test PYTHON=python3.11")' \

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 
 from rollout_grpc.core.errors import InvalidRequestError
@@ -44,7 +44,10 @@ class Catalog:
     ) -> None:
         self.tensors = weights.tensors
         self._by_name = _by_name(weights.tensors)
-        self._tables = [lambda: self._by_name, cache(lambda: _by_name(checkpoint_tensors()))]
+        self._tables: list[Callable[[], Mapping[str, Sequence[ServedTensor]]]] = [
+            lambda: self._by_name,
+            cache(lambda: _by_name(checkpoint_tensors())),
+        ]
         if checkpoint_first:
             self._tables.reverse()
         self._obsolete = [re.compile(pattern) for pattern in weights.obsolete_patterns]

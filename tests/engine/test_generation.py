@@ -154,7 +154,7 @@ def test_a_step_that_raises_fails_only_the_request_that_causes_it(engine, old):
         ([1], {"stop_token_ids": (999,)}, "stop_token_ids has 999"),
         ([1], {"top_logprobs": 301}, "top_logprobs is 301"),
         ([1], {"n": 0}, "n must be at least 1"),
-        ([1], {"n": 10**6}, "n is 1000000"),
+        ([1], {"n": 10**6}, "n comes to 1,000,000"),
         ([1], {"max_tokens": 0}, "max_tokens"),
         ([1], {"temperature": math.inf}, "temperature"),
         ([1], {"top_p": 0}, "top_p"),

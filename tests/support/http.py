@@ -5,12 +5,10 @@ import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-import pytest
+import httpx
 
 from rollout_client import RolloutClient
 from tests.support.servers import Server, running_server, wait_until
-
-httpx = pytest.importorskip("httpx")
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import socket
 import threading
 
+import peft
 import psutil
 import pytest
 import torch
@@ -64,7 +65,6 @@ def test_a_model_object_is_copied_and_needs_no_tokenizer(make_rollout_server):
 
 
 def test_a_peft_model_is_served_merged_and_left_as_it_was(make_rollout_server, chat_model):
-    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(chat_model, config)
     (sample,) = make_rollout_server(adapted, script=[[5, 6, 7]]).client.generate([1, 2])

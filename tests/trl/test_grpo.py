@@ -86,7 +86,7 @@ def test_an_adapter_that_cannot_travel_is_merged_and_that_is_said_once(
         trainer.train()
 
     (said,) = (message for message in caplog.messages if "merged" in message)
-    assert "DoRA" in said
+    assert "use_dora" in said
     assert trainer.rollout_adapter == ""
     assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
 

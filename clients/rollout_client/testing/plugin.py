@@ -14,7 +14,7 @@ _SERVERS = pytest.StashKey[list[RolloutServer]]()
 @pytest.fixture
 def make_rollout_server(request: pytest.FixtureRequest) -> Iterator[MakeRolloutServer]:
     """Starts a real rollout server per call. All of them stop when the test ends."""
-    servers = request.node.stash.setdefault(_SERVERS, [])
+    servers: list[RolloutServer] = request.node.stash.setdefault(_SERVERS, [])
     with contextlib.ExitStack() as stack:
 
         def make(*arguments: Any, **options: Any) -> RolloutServer:

@@ -37,7 +37,7 @@ _RESPONSE_TEMPLATE = {
         },
     },
 }
-_CONFIG = {
+_CONFIG: dict[str, Any] = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -58,7 +58,7 @@ def tiny_chat_model(folder: str | os.PathLike[str], *, seed: int = 0, **config: 
     from transformers import LlamaConfig, LlamaForCausalLM
 
     tokenizer = _tokenizer()
-    vocabulary = {
+    vocabulary: dict[str, Any] = {
         "vocab_size": len(tokenizer),
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,

@@ -61,4 +61,4 @@ class AsyncGRPOTrainer(AsyncGrpoBase):
             self._record("sample/true_staleness_mean", self.model_version - mean)
             self._record("sample/true_staleness_max", self.model_version - oldest)
             self._record("sample/mixed_versions_frac", (oldest != newest).float())
-        return super().training_step(model, inputs, num_items_in_batch)
+        return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[no-untyped-call]

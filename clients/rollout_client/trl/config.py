@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from transformers.utils.import_utils import is_torch_xla_available
@@ -80,7 +80,7 @@ class RolloutArguments(_Base):
         # TRL turns bfloat16 on unless told otherwise, and most processors only emulate it.
         if self.use_cpu and self.bf16 is None:
             self.bf16 = False
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
 
     def _server_flags(self) -> list[str]:
         """For the server that the trainer starts."""
@@ -142,4 +142,4 @@ def sampling_options(config: Any) -> GenerateOptions:
         "ignore_eos": True,
     }
     SamplingParams(**options)
-    return GenerateOptions(**options)  # type: ignore[typeddict-item]
+    return cast(GenerateOptions, options)

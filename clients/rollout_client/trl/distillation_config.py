@@ -5,7 +5,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from trl.experimental.async_distillation import AsyncDistillationConfig as TrlConfig
+from trl.experimental.async_distillation.async_distillation_config import (
+    AsyncDistillationConfig as TrlConfig,
+)
 
 from rollout_client.trl.config import RolloutArguments, sampling_options
 from rollout_grpc.core.checks import check_count, check_real

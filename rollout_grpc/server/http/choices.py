@@ -18,7 +18,7 @@ class Choices:
 
     def common(self, piece: Piece) -> Json:
         sample = piece.sample
-        choice = {
+        choice: Json = {
             "index": piece.choice,
             "finish_reason": sample.finish_reason,
             "logprobs": None,

@@ -4,15 +4,15 @@ import re
 import ssl
 from collections import Counter
 
+import httpx
 import pytest
+import trustme
 
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.http.gate import Gate
 from rollout_grpc.server.metrics import Metrics
-from tests.support.http import http_client, httpx
+from tests.support.http import http_client
 from tests.support.servers import running_server
-
-trustme = pytest.importorskip("trustme")
 
 READ, WRITE = "read-5f2a", "write-91c7"
 SAMPLING = {"/v1/completions", "/v1/chat/completions", "/inference/v1/generate"}

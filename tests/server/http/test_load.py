@@ -4,6 +4,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from rollout_client import ServerError
@@ -133,7 +134,6 @@ def test_a_failure_is_a_500_or_the_last_event_of_a_stream(near, monkeypatch, err
 
 
 def test_a_full_server_is_retried_and_a_stopping_one_drains(chat_folder):
-    openai = pytest.importorskip("openai")
     flags = "--max-queued-sequences", "2", "--grace-seconds", "3"
     with http_server(chat_folder, *flags) as door, ThreadPoolExecutor() as pool:
 

@@ -3,8 +3,6 @@
 import re
 import shlex
 
-import pytest
-
 from rollout_grpc.serve import parse_arguments
 from tests.support.programs import ROOT
 
@@ -12,7 +10,6 @@ PAGE = (ROOT / "docs/http.md").read_text()
 
 
 def test_the_example_runs(door, capsys):
-    pytest.importorskip("openai")
     (flags,) = re.findall(r"^python -m rollout_grpc.serve (.*)", PAGE, re.MULTILINE)
     port = parse_arguments(shlex.split(flags)).http_port
     (script,) = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)

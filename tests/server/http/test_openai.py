@@ -4,12 +4,13 @@ import asyncio
 import base64
 import json
 
+import openai
 import pytest
 
 from rollout_client.testing import RolloutServer, tool_call
+from tests.support import vision
 from tests.support.models import oracle_logits, oracle_logprobs
 
-openai = pytest.importorskip("openai")
 # The package marks its completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -251,7 +252,6 @@ def test_a_long_prompt_and_an_unknown_model_are_4xx(api):
 
 
 def test_an_image_arrives_as_a_data_url(connect, tmp_path):
-    vision = pytest.importorskip("tests.support.vision")
     model, processor = vision.tiny_vlm()
     image, text = vision.square("red"), {"type": "text", "text": "What colour?"}
     url = "data:image/png;base64," + base64.b64encode(vision.file_of(image)).decode()

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 
 from rollout_client.testing import RolloutServer
@@ -66,7 +67,6 @@ def test_sleep_and_a_reset_empty_the_prefix_cache(door):
 
 @pytest.fixture(scope="module")
 def adapted(chat_model, adapter_root):
-    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = peft.get_peft_model(copy.deepcopy(chat_model), config)
     model.save_pretrained(adapter_root / "run 1")

@@ -71,7 +71,7 @@ class _Generation(vllm_generation.VLLMGeneration):
             for name, tensor in plain_tensors(self.model).items()
             if not isinstance(tensor, torch.nn.Parameter)
         )
-        return chain(self._iter_named_params(), buffers)
+        return chain(self._iter_named_params(), buffers)  # type: ignore[no-untyped-call]
 
 
 class _Unmerged(_Generation):
