@@ -7,6 +7,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
@@ -25,7 +26,7 @@ from tests.cluster.parts import (
     one_on_each,
     wait_until_back,
 )
-from tests.support.http import http_server
+from tests.support.models import tiny_model
 from tests.support.servers import running_server, starting_server, wait_until
 
 pytest.importorskip("ray")
@@ -50,18 +51,23 @@ def two_nodes():
 
 
 @pytest.fixture(scope="module")
-def door(folder, two_nodes):
+def server(folder, two_nodes):
     flags, env = two_nodes
-    with http_server(folder, "--replicas", 2, *flags, env=env) as door:
-        yield door
+    with running_server(folder, "--replicas", 2, "--http-port", 0, *flags, env=env) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
-def complete(door, folder):
+def url(server):
+    return server.wait_for(r"^HTTP on (\S+)")[1]
+
+
+@pytest.fixture(scope="module")
+def complete(url, folder):
     """Streams a completion through the `openai` client: its tokens, logprobs and versions."""
     transport = openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(
-        base_url=f"{door.url}/v1", api_key="-", max_retries=0, http_client=transport
+        base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=transport
     ) as api:
 
         def complete(prompt, length):
@@ -83,8 +89,8 @@ def complete(door, folder):
         yield complete
 
 
-def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(door, complete, models):
-    client, results = door.grpc, []
+def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(client, complete, models):
+    results = []
     replicas = client.info().replicas
     assert len({psutil.Process(replica.process_id).ppid() for replica in replicas}) == 2
 
@@ -151,11 +157,12 @@ def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(door, complete,
         assert_right(models, *result)
 
 
-def test_the_metrics_show_each_replica(door):
-    families = text_string_to_metric_families(door.http.get("/metrics").text)
+def test_the_metrics_show_each_replica(client, url):
+    with build_opener(ProxyHandler({})).open(f"{url}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
     samples = itertools.chain.from_iterable(family.samples for family in families)
     shown = {(s.name, s.labels.get("replica")): s.value for s in samples}
-    for replica in door.grpc.info().replicas:
+    for replica in client.info().replicas:
         label = str(replica.index)
         assert shown["rollout_replica_ready", label] == 1
         assert shown["rollout_replica_restarts_total", label] == replica.restarts
@@ -163,17 +170,20 @@ def test_the_metrics_show_each_replica(door):
         assert tokens == replica.counters.generated_tokens
 
 
-def test_async_grpo_trains_against_two_replicas(door, folder, models, tmp_path):
+def test_async_grpo_trains_against_two_replicas(server, client, folder, tmp_path, monkeypatch):
     pytest.importorskip("trl")
+    monkeypatch.setenv("CI", "true")  # TRL would report the run to the Hub.
     from tests.trl.parts import train_async_grpo
 
-    before = door.grpc.info().replicas
-    trainer = train_async_grpo(folder, door.server.address, tmp_path)
-    info = door.grpc.info()
+    before = client.info().replicas
+    trainer = train_async_grpo(folder, server.address, tmp_path)
+    info = client.info()
     for earlier, replica in zip(before, info.replicas, strict=True):
         assert replica.counters.generated_tokens > earlier.counters.generated_tokens
-    wait_until(lambda: not (now := door.grpc.info()).running_sequences + now.waiting_sequences)
-    assert_all_serve(door.grpc, trainer.model.eval(), info.policy_version)
+    wait_until(lambda: not (now := client.info()).running_sequences + now.waiting_sequences)
+    trained = tiny_model()  # The trainer's own attends only to packed trees.
+    trained.load_state_dict(trainer.model.state_dict())
+    assert_all_serve(client, trained, info.policy_version)
 
 
 def test_a_cluster_without_room_or_an_address_without_ray_is_refused(folder, two_nodes):
