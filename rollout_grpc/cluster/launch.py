@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -38,7 +38,7 @@ def launch(
         threads = given // scale.tensor_parallel if given else _cores() // processes
         options = replace(options, threads=max(1, threads))
     if scale.replicas is not None:
-        return _launch_replicas(options, scale, progress, loop)
+        return launch_replicas(load_engine, options, scale, progress, loop)
     backend = load_engine(options, ranks=scale.tensor_parallel, progress=progress)
     progress(backend.description)
     return backend
@@ -67,9 +67,14 @@ def load_engine(
     return LocalBackend.start(options, progress, build)
 
 
-def _launch_replicas(
-    options: EngineOptions, scale: ScaleOptions, progress: Progress, loop: asyncio.AbstractEventLoop
+def launch_replicas(
+    load_replica: Callable[..., Any],
+    options: EngineOptions,
+    scale: ScaleOptions,
+    progress: Progress,
+    loop: asyncio.AbstractEventLoop,
 ) -> Backend:
+    """Each replica calls `load_replica`, which is like `load_engine`."""
     assert scale.replicas is not None
     assert options.threads is not None
     if importlib.util.find_spec("ray") is None:
@@ -87,7 +92,7 @@ def _launch_replicas(
             f"Starting {scale.replicas} replicas, each with {cpus} CPUs and {placement.gpus:g} GPUs"
         )
         load = partial(
-            load_engine, ranks=scale.tensor_parallel, memory_share=placement.memory_share
+            load_replica, ranks=scale.tensor_parallel, memory_share=placement.memory_share
         )
         actors = [on_ray.RayActor(load, placement) for _ in range(scale.replicas)]
 

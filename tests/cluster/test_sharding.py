@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from tests.cluster.parts import (
     nudged,
     with_lora,
 )
+from tests.engine.test_routing import own_routes
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.servers import running_server, wait_until
 
@@ -57,6 +59,24 @@ def test_it_matches_the_oracle_before_and_after_an_update(client, models):
         scored = [position.logprob for position in client.score_top_k(PROMPT).positions]
         assert scored == pytest.approx(oracle_logprobs(model, PROMPT[:1], PROMPT[1:]), abs=1e-3)
         assert client.verify_weights(model) == version
+
+
+def test_a_rank_holds_half_of_every_projection_and_half_of_the_experts(server, models):
+    sizes = {name: tensor.numel() for name, tensor in models[0].named_parameters()}
+    split = sum(size for name, size in sizes.items() if "_proj" in name and "bias" not in name)
+    held = int(server.wait_for(r"Each rank holds about (\d+)%")[1])
+    assert 50 <= held <= round(100 - 50 * split / sum(sizes.values()))
+
+
+def test_routed_experts_are_those_of_the_whole_model(client, models, kind):
+    client.push_weights(models[0])
+    ask = partial(client.generate, PROMPT, max_tokens=4, return_routed_experts=True)
+    if kind == "llama":
+        with pytest.raises(InvalidRequestError, match="no mixture-of-experts"):
+            ask()
+        return
+    (sample,) = ask()
+    assert list(sample.routed_experts) == own_routes(models[0], [*PROMPT, *sample.token_ids[:-1]])
 
 
 def test_checkpoints_deltas_and_parts_reach_the_shards(client, models, tmp_path):

@@ -25,7 +25,7 @@ _INFO_SECONDS = 1.0
 
 
 class ReplicatedBackend:
-    """Implements `Backend`, over a fleet that is open. `release` frees its processes, and blocks."""
+    """Implements `Backend`, over an open fleet. `release` frees its processes, and blocks."""
 
     def __init__(
         self,

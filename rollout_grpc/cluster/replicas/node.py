@@ -88,7 +88,7 @@ def _start(folder: str, settings: dict[str, Any]) -> Any:
         temp_dir=folder,
         session_name="session",  # The default leaves little of a socket path's 104 bytes.
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         dashboard_agent_listen_port=0,
     )
@@ -98,6 +98,7 @@ def _start(folder: str, settings: dict[str, Any]) -> Any:
 def _main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     folder = tempfile.mkdtemp(prefix="rollout-ray-")
+    os.environ["TMPDIR"] = folder  # Replicas are killed, and so clean nothing up themselves.
     try:
         node = _start(folder, json.loads(sys.argv[1]))
         os.write(1, f"address {node.gcs_address}\n".encode())

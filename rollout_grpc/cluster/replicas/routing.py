@@ -18,7 +18,7 @@ _TOLERATED_LEAD = 64
 
 @dataclass(frozen=True, slots=True)
 class Prefixes:
-    """Hashes of a prompt's beginnings. Text is taken as it is, since tokenising it twice is dear."""
+    """Hashes of a prompt's beginnings. Text is taken as it is: tokenising it twice is dear."""
 
     blocks: list[int]
     """The empty beginning, and then one for each further whole block."""

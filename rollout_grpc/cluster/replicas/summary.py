@@ -1,7 +1,7 @@
 """The replicas' figures, each by itself and added up."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from rollout_grpc.cluster.replicas.agreement import Agreement
@@ -20,7 +20,7 @@ class Seat:
     link: Link | None = None
     restarts: int = 0
     failed_starts: int = 0
-    earlier: Counters = Counters()
+    earlier: Counters = field(default_factory=Counters)
     """What its earlier lives had counted when they were last asked."""
 
     def vacate(self) -> None:
@@ -47,7 +47,7 @@ class Seat:
 def summarise(
     model: ServerInfo, agreed: Agreement, seats: Iterable[Seat], unplaced: int
 ) -> ServerInfo:
-    """`model` is a replica's latest info. `unplaced` counts the sequences that wait for a replica."""
+    """`model` is a replica's latest info. `unplaced` counts the sequences that wait for one."""
     replicas = tuple(seat.describe() for seat in seats)
     if agreed.lost:
         replicas = tuple(replace(replica, ready=False) for replica in replicas)
@@ -69,8 +69,8 @@ def summarise(
 
 def _add(counters: Sequence[Counters]) -> Counters:
     sums: dict[str, Any] = {}
-    for field in fields(Counters):
-        values = [getattr(each, field.name) for each in counters]
+    for name in (each.name for each in fields(Counters)):
+        values = [getattr(each, name) for each in counters]
         by_bucket = isinstance(values[0], tuple)
-        sums[field.name] = tuple(map(sum, zip(*values, strict=True))) if by_bucket else sum(values)
+        sums[name] = tuple(map(sum, zip(*values, strict=True))) if by_bucket else sum(values)
     return Counters(**sums)

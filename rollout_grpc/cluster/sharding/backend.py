@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -15,7 +15,7 @@ from rollout_grpc.cluster.sharding import joining
 from rollout_grpc.cluster.sharding.adapters import AdapterCutter
 from rollout_grpc.cluster.sharding.group import Group
 from rollout_grpc.cluster.sharding.mirror import Mirror, OutOfStep
-from rollout_grpc.cluster.sharding.shards import ShardedMemory
+from rollout_grpc.cluster.sharding.shards import ShardedMemory, share_held
 from rollout_grpc.core.errors import RolloutError, ServerError, StartupError
 from rollout_grpc.engine.assembly import Assembly, Hooks, assemble
 from rollout_grpc.engine.local import LocalBackend, Progress
@@ -45,7 +45,8 @@ class ShardedBackend(LocalBackend):
                 started.set_exception(error)
 
         threading.Thread(target=start, name="start", daemon=True).start()
-        futures.wait([started, group.broken], return_when=futures.FIRST_COMPLETED)  # type: ignore[type-var]
+        outcomes: list[futures.Future[Any]] = [started, group.broken]
+        futures.wait(outcomes, return_when=futures.FIRST_COMPLETED)
         try:
             backend = started.result(_GRACE_SECONDS)
         except StartupError as error:
@@ -61,9 +62,9 @@ class ShardedBackend(LocalBackend):
 
     async def failure(self) -> RolloutError:
         engine = asyncio.create_task(super().failure())
-        ranks = asyncio.wrap_future(self._group.broken)
+        ranks: asyncio.Future[Any] = asyncio.wrap_future(self._group.broken)
         try:
-            await asyncio.wait([engine, ranks], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((engine, ranks), return_when=asyncio.FIRST_COMPLETED)
             return ServerError(ranks.result()) if ranks.done() else engine.result()
         finally:
             engine.cancel()
@@ -86,6 +87,7 @@ def _assemble(
         return WeightStore(model, partial(ShardedMemory, group))
 
     def mirror(runner: Runner) -> Runner:
+        progress(f"Each rank holds about {share_held(model):.0%} of the weights")
         return Mirror(runner, AdapterCutter(model, runner), group)
 
     progress(f"Starting {size} ranks")

@@ -55,7 +55,7 @@ class Group:
             channel.socket.settimeout(SILENT_SECONDS)
 
     def end(self, reason: str) -> str:
-        """Ends every other rank, which also frees whoever waits for one. Returns the first reason."""
+        """Ends every other rank, which frees whoever waits for one. Returns the first reason."""
         with contextlib.suppress(InvalidStateError):
             self.broken.set_result(reason)
         for process in self._processes:

@@ -29,9 +29,10 @@ def join(membership: Membership) -> None:
     # The ranks share a machine. Left alone, they would listen on its public address.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    meeting = os.path.join(membership.folder, "store")
     distributed.init_process_group(
         "nccl" if device == "cuda" else "gloo",
-        store=distributed.FileStore(os.path.join(membership.folder, "store"), membership.size),
+        store=distributed.FileStore(meeting, membership.size),  # type: ignore[attr-defined]
         rank=membership.rank,
         world_size=membership.size,
         timeout=timedelta(seconds=SILENT_SECONDS),
@@ -40,7 +41,7 @@ def join(membership: Membership) -> None:
 
 def load_options(size: int, config: PreTrainedConfig) -> dict[str, Any]:
     """The model's own plans. With a plan for experts, each rank holds whole experts."""
-    from transformers.distributed import DistributedConfig
+    from transformers.distributed.configuration_utils import DistributedConfig
 
     text = config.get_text_config()
     layers, experts = text.base_model_tp_plan, text.base_model_ep_plan

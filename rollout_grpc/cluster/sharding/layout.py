@@ -37,7 +37,9 @@ class Layout:
         (dimension,) = dimensions
         line = [size if d == dimension else 1 for d, size in enumerate(tensor.shape)]
         places = torch.arange(tensor.shape[dimension]).view(line)
-        held = DtensorShardOperation(tensor).shard_tensor(places).flatten().numpy()
+        shard = DtensorShardOperation(tensor).shard_tensor(places)
+        assert shard is not None
+        held = shard.flatten().numpy()
         runs = np.split(held, np.flatnonzero(np.diff(held) != 1) + 1)
         stretches = tuple(range(run[0], run[-1] + 1) for run in runs if len(run))
         return cls(tuple(tensor.shape), tensor.itemsize, dimension, stretches)

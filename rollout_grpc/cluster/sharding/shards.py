@@ -16,6 +16,13 @@ from rollout_grpc.weights.memory import Holders, Memory, memory_for
 from rollout_grpc.weights.tensors import Bytes, bytes_of
 
 
+def share_held(model: torch.nn.Module) -> float:
+    """By this rank. It is more than an equal share, since plans leave some tensors whole."""
+    tensors = list(model.parameters())
+    held = sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
+    return held / sum(tensor.numel() for tensor in tensors)
+
+
 class Shards:
     """One rank's."""
 

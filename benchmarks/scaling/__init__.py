@@ -1,0 +1,1 @@
+"""What replicas and shards gain and cost. docs/scaling.md has the results."""
