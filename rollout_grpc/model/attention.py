@@ -50,7 +50,7 @@ class ShapeRecorder(StepAttention):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
         self.shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2]))
-        return query.new_zeros((*query.shape[:2], value.shape[2]))
+        return value.new_zeros((*query.shape[:2], value.shape[2]))
 
 
 def _attention_forward(

@@ -50,6 +50,8 @@ class NativeRunner:
         self._threshold = rotary_threshold(model.config)
         self._image_token = getattr(model.config, "image_token_id", None)
         self.summary = f"{routes}; {manner.batching.value}"
+        if not manner.chunks and manner.batching is not Batching.UNCACHED:
+            self.summary += ", and a prompt is read in one pass"
         self.batch_invariant = manner.max_tokens == 1
         short, long = (self._cache_bytes(length) for length in (2, 10))
         growth = (long - short) // 8

@@ -20,6 +20,7 @@ from rollout_grpc.model.conventions import (
 
 _IMPLEMENTATION = "rollout_probe"
 _FAR = 1 << 17
+_TOKENS = 3
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _HONOURED = {"scaling", "sliding_window", "softcap", "s_aux"}
 _HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
@@ -61,42 +62,57 @@ def flat_obstacle(model: PreTrainedModel, context: int) -> str | None:
     own = model.config.get_text_config(decoder=True)._attn_implementation
     use_attention(model, _IMPLEMENTATION)
     try:
-        near, far = _first_states(model, 2), _first_states(model, context - 1)
+        near, far = _first_states(model, [1, 2]), _first_states(model, [1, context - 1])
+        told, untold = _first_states(model, [0, 1]), _first_states(model, None)
     except _ObstacleError as obstacle:
         return str(obstacle)
     except Exception:  # The model's code met a stand-in, and may raise anything.
-        return "its layers do more with the mask or the attention function than call it"
+        return "its layers use the mask or the attention function in a way of their own"
     finally:
         use_attention(model, own)
     if not near:
         return "it does not use transformers' attention interface"
     if not all(map(torch.equal, near, far)):
         return "one sequence's length changes the positions of its whole batch"
-    if reads_cache_length(model):
+    if not all(map(torch.equal, told, untold)):
+        return "it does not count positions from 0"
+    if reads_cache_length(model, context):
         return "it takes positions from the length of its cache"
     return None
 
 
-def reads_cache_length(model: PreTrainedModel) -> bool:
+def reads_cache_length(model: PreTrainedModel, context: int) -> bool:
     """Whether the model counts positions by itself, though it is given them."""
-    name, parameters = cache_parameter(model), parameters_of(model)
-    if name is None:
+    if cache_parameter(model) is None:
         return True
-    tokens = torch.arange(3, device=model.device)[None]
-    given = {"position_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    inputs = {key: value for key, value in given.items() if key in parameters}
     try:
-        honest: Any = DynamicCache(config=model.config)
-        lying: Any = DynamicCache(config=model.config)
-        lying.get_seq_length = lambda *_, **__: _FAR
-        lying.get_query_offset = lambda *_, **__: 0
-        first, second = (
-            model(input_ids=tokens, use_cache=True, **inputs, **{name: cache}).logits
-            for cache in (honest, lying)
-        )
+        lying = {"get_seq_length": max(_FAR, context), "get_query_offset": 0}
+        if not torch.equal(_logits_on(model, {}), _logits_on(model, lying)):
+            return True
     except Exception:  # It believed the length, or wants a cache of its own class.
         return True
-    return not torch.equal(first, second)
+    try:
+        # As if the earlier tokens had left a window. The mask needs all three answers to agree.
+        near, far = (
+            _logits_on(model, {"get_query_offset": at, "get_mask_sizes": (_TOKENS, at)}, at)
+            for at in (1, max(1, context - _TOKENS))
+        )
+    except Exception:  # It counts the mask's columns, as ALiBi does, and so ignores padding.
+        return False
+    return not torch.equal(near, far)
+
+
+def _logits_on(model: PreTrainedModel, answers: dict[str, object], past: int = 0) -> torch.Tensor:
+    """For a few tokens on an empty cache, whose methods give these answers."""
+    cache = DynamicCache(config=model.config)
+    for method, answer in answers.items():
+        setattr(cache, method, lambda *_, answer=answer, **__: answer)
+    tokens = torch.arange(_TOKENS, device=model.device)[None]
+    given = {"position_ids": tokens, "attention_mask": tokens.new_ones((1, past + _TOKENS))}
+    inputs: dict[str, Any] = {k: v for k, v in given.items() if k in parameters_of(model)}
+    inputs[str(cache_parameter(model))] = cache
+    logits: torch.Tensor = model(input_ids=tokens, use_cache=True, **inputs).logits
+    return logits
 
 
 def _caches_keys_and_values(model: PreTrainedModel) -> bool:
@@ -107,13 +123,13 @@ def _caches_keys_and_values(model: PreTrainedModel) -> bool:
     return all(type(layer).__name__ in _PLAIN_LAYERS for layer in layers)
 
 
-def _first_states(model: PreTrainedModel, last_position: int) -> list[torch.Tensor]:
+def _first_states(model: PreTrainedModel, positions: list[int] | None) -> list[torch.Tensor]:
     """Every layer's query and key for the first of two tokens."""
     states: list[torch.Tensor] = []
     tokens = torch.arange(2, device=model.device)[None]
     model(
         input_ids=tokens,
-        position_ids=torch.tensor([[1, last_position]], device=model.device),
+        position_ids=torch.tensor([positions], device=model.device) if positions else None,
         attention_mask=torch.ones_like(tokens),
         use_cache=False,
         probe=(states, set()),
@@ -147,7 +163,7 @@ def _probe_attention(
     if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
         raise _ObstacleError("its keys and values have different heads")
     states += [query[:, :, 0], key[:, :, 0]]
-    return query.new_zeros((1, 2, query.shape[1], value.shape[3])), None
+    return value.new_zeros((1, 2, query.shape[1], value.shape[3])), None
 
 
 def _probe_mask(

@@ -1,9 +1,11 @@
 """Chooses how to run a model, and refuses one that would not be served exactly."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from transformers import PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
@@ -16,11 +18,16 @@ from rollout_grpc.model.native_runner import Manner, NativeRunner
 from rollout_grpc.model.probing import flat_obstacle, reads_cache_length
 from rollout_grpc.model.routing import RouteRecorder
 from rollout_grpc.model.runner import Runner
-from rollout_grpc.model.trial import Trial
+from rollout_grpc.model.trial import NotCausalError, Trial
 from rollout_grpc.model.tuning import Tuning, tune
 from rollout_grpc.model.vision import Vision
+from rollout_grpc.model.widening import widened
 
 FLAT, NATIVE = "flat", "native"
+_LONG = 512
+# A 16-bit model may have rounded tables of its own, which its cache and its forward pass use in
+# different ways. That error stays in float32, and is allowed for if no manner is free of it.
+_ROUNDED_CONSTANTS = 50
 _FLAT_FITS = "only attention mixes its tokens, and a flat batch reproduces its logits"
 _FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward pass"
 
@@ -66,6 +73,7 @@ class _Selection:
         progress: Callable[[str], None],
     ) -> None:
         self._model, self._images, self._wishes, self._progress = model, images, wishes, progress
+        self._step_tokens = 1 if wishes.deterministic else wishes.max_step_tokens
         self._trial = Trial(model)
         self._recorder = RouteRecorder(model)
         self._vision: Vision | None = None
@@ -108,29 +116,52 @@ class _Selection:
         return None
 
     def _native(self, reason: str) -> Choice:
-        manners = list(self._manners())
-        for tuning in self._tunings(flat=False):
-            for manner in manners:
-                parts = self._model, manner, tuning.summary, self._recorder, self._vision
-                runner = self._trial.attempt(partial(NativeRunner, *parts))
+        for manner in self._exact_manners():
+            for tuning in self._tunings(flat=False):
+                runner = self._trial.attempt(partial(self._native_runner, manner, tuning.summary))
                 if isinstance(runner, NativeRunner):
                     return self._choice(runner, NATIVE, reason, runner.bytes_per_sequence)
         raise StartupError(
-            "This model cannot be served exactly: "
+            f"This model cannot be served exactly in {self._model.dtype}: "
             "its logits for a sequence's start differ from those for the whole sequence."
         )
 
-    def _manners(self) -> Iterator[Manner]:
+    def _native_runner(self, manner: Manner, routes: str = "") -> Runner:
+        return NativeRunner(self._model, manner, routes, self._recorder, self._vision)
+
+    def _exact_manners(self) -> Iterator[Manner]:
+        """Judged in float32: a lost recurrent state can cost less than rounding to 16 bits does."""
+        trial, precision = self._precise_trial()
+        for slack in (1,) if trial is self._trial else (1, _ROUNDED_CONSTANTS):
+            for manner in self._cached_manners():
+                with precision():
+                    exact = trial.attempt(partial(self._native_runner, manner), slack)
+                if exact:
+                    yield manner
+        # Such a model mixes tokens in a way of its own, which may show only in a long text.
+        with precision():
+            trial.require_causal(min(self._wishes.context // 2, _LONG))
+        yield Manner(Batching.UNCACHED, False, self._step_tokens)
+
+    def _precise_trial(self) -> tuple[Trial, Callable[[], AbstractContextManager[None]]]:
+        if self._model.dtype != torch.float32:
+            try:
+                with widened(self._model):
+                    return Trial(self._model), partial(widened, self._model)
+            except NotCausalError:
+                raise
+            except (StartupError, RuntimeError):  # Some kernels take 16 bits alone.
+                self._progress("The model does not run in float32, so its check is a rough one")
+        return self._trial, nullcontext
+
+    def _cached_manners(self) -> list[Manner]:
         """From the fastest on."""
-        tokens = self._wishes.max_step_tokens
+        batchings = [Batching.PADDED, Batching.EQUAL, Batching.ALONE]
         if self._wishes.deterministic:
-            batchings, tokens = [Batching.ALONE], 1
-        elif reads_cache_length(self._model):
-            batchings = [Batching.EQUAL, Batching.ALONE]
-        else:
-            batchings = [Batching.PADDED, Batching.EQUAL, Batching.ALONE]
-        yield from (Manner(b, chunks, tokens) for b in batchings for chunks in (True, False))
-        yield Manner(Batching.UNCACHED, False, tokens)
+            batchings = batchings[2:]
+        elif reads_cache_length(self._model, self._wishes.context):
+            batchings = batchings[1:]
+        return [Manner(b, chunks, self._step_tokens) for b in batchings for chunks in (True, False)]
 
     def _tunings(self, *, flat: bool) -> Iterator[Tuning]:
         """Asking for the next one takes the last one out of the model."""

@@ -1,6 +1,7 @@
 """Compares a runner's logits with those of the model's own forward pass."""
 
 import logging
+import random
 from array import array
 from collections.abc import Callable
 
@@ -27,6 +28,10 @@ _SLOTS = 22
 _RULED_OUT = -1e4
 
 
+class NotCausalError(StartupError):
+    pass
+
+
 class Trial:
     """Make it before a runner has changed the model. It refuses a model that nothing can serve."""
 
@@ -39,15 +44,27 @@ class Trial:
             tokens[14] = padding
         self._tokens = [[tokens[slot] for slot in slots] for slots in _SEQUENCES]
         own = [_own_logits(model, sequence) for sequence in self._tokens]
-        if not agree(own[0][:3], own[1][:3], model.dtype):
-            raise StartupError(
-                f"This {model.config.model_type!r} model is not a causal language model: "
+        self._model, self._dtype = model, model.dtype
+        self._require_same(own[0][:3], own[1][:3])
+        self._expected = torch.cat([own[i][a:b] for step in _STEPS for i, a, b in step])
+
+    def require_causal(self, length: int) -> None:
+        """Refuses a model that looks ahead in a sequence of this length."""
+        known = [token for sequence in self._tokens for token in sequence]
+        tokens = random.Random(0).choices(known, k=max(2, length))
+        start, whole = (
+            _own_logits(self._model, tokens[:stop]) for stop in (len(tokens) // 2, None)
+        )
+        self._require_same(start, whole[: len(start)])
+
+    def _require_same(self, logits: torch.Tensor, with_other_end: torch.Tensor) -> None:
+        if not agree(logits, with_other_end, self._dtype):
+            raise NotCausalError(
+                f"This {self._model.config.model_type!r} model is not a causal language model: "
                 "its logits at one position depend on the tokens after it."
             )
-        self._expected = torch.cat([own[i][a:b] for step in _STEPS for i, a, b in step])
-        self._dtype = model.dtype
 
-    def attempt(self, build: Callable[[], Runner]) -> Runner | None:
+    def attempt(self, build: Callable[[], Runner], slack: int = 1) -> Runner | None:
         """The runner, if it can be built and reproduces the model."""
         try:
             runner = build()
@@ -57,7 +74,7 @@ class Trial:
                 runner.forward([self._span(*part) for part in step], [contexts[p[0]] for p in step])
                 for step in _STEPS
             ]
-            return runner if agree(torch.cat(logits), self._expected, self._dtype) else None
+            return runner if agree(torch.cat(logits), self._expected, self._dtype, slack) else None
         except Exception:  # A model that is called in a way it does not expect may raise anything.
             _log.debug("A runner failed its trial.", exc_info=True)
             return None
@@ -67,13 +84,13 @@ class Trial:
         return Span(token_ids, start, array("i", slots), slots[start:], stop - start)
 
 
-def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, slack: int = 1) -> bool:
     """Whether they differ by no more than rounding in `dtype` explains."""
     if logits.shape != expected.shape:
         return False
     error = logits.float().clamp(min=_RULED_OUT) - expected.float().clamp(min=_RULED_OUT)
     scale = expected[expected > _RULED_OUT].float().norm()
-    return bool(error.norm() <= (2e-4 if dtype == torch.float32 else 0.15) * scale)
+    return bool(error.norm() <= slack * (2e-4 if dtype == torch.float32 else 0.15) * scale)
 
 
 def _own_logits(model: PreTrainedModel, token_ids: list[int]) -> torch.Tensor:
@@ -82,7 +99,9 @@ def _own_logits(model: PreTrainedModel, token_ids: list[int]) -> torch.Tensor:
         logits: torch.Tensor = model(input_ids=tokens, use_cache=False).logits
     except Exception as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise StartupError(f"The model cannot run on token ids alone: {reason}") from error
+        raise StartupError(
+            f"The model cannot run on token ids alone in {model.dtype}: {reason}"
+        ) from error
     if logits.shape[:-1] != tokens.shape:
         raise StartupError("The model does not give one row of logits for each token.")
     if not logits.amax(-1).isfinite().all():

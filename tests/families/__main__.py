@@ -4,6 +4,7 @@ import argparse
 import collections
 import fnmatch
 import json
+import logging
 import multiprocessing
 import os
 import resource
@@ -15,44 +16,47 @@ import warnings
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-import torch
 import transformers
 
 from rollout_grpc.core.errors import StartupError
-from tests.families.checks import check_batches, check_updates
-from tests.families.shrinking import build, family_names
+from tests.families.checks import check_batches, check_sixteen_bits, check_updates, way_of
+from tests.families.shrinking import build, family_names, what_shrinking_hides
 
 SERVED, REFUSED, UNBUILT, FAILED = ("flat", "native"), "refused", "not built", "FAILED"
 _SECONDS, _BYTES = 180, 8 << 30
 _LEAST_SERVED = 0.9
 
 
-def examine(name, folder, updates):
+def examine(name, folder):
     """The outcome and its reason."""
     try:
         old, new = build(name, seed=0), build(name, seed=1)
-        with torch.no_grad():
-            old(torch.arange(4, 12)[None], use_cache=False)
         old.save_pretrained(folder)
     except Exception as error:
         return UNBUILT, _describe(error)
+    if hidden := what_shrinking_hides(old):
+        return FAILED, f"The tiny model would not show faults in {', '.join(hidden)}."
     try:
         parts = check_batches(old, folder)
     except StartupError as error:
         return REFUSED, str(error).replace(folder, name)
-    if updates:
-        check_updates(old, folder, new)
-    manner = parts.description.partition("; context")[0].rpartition("; ")[2]
-    return parts.runner, f"{parts.runner_reason}; {manner}" if parts.runner == "native" else ""
+    check_updates(old, folder, new)
+    note = f"{parts.runner_reason}; {way_of(parts)[8:]}" if parts.runner == "native" else ""
+    try:
+        check_sixteen_bits(folder, parts)
+    except StartupError as error:
+        note += f" (Refused in bfloat16. {error})"
+    return parts.runner, note
 
 
-def isolated(*arguments):
+def isolated(name):
     """Runs `examine` in a child, so that a family cannot crash, stall or change the others."""
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:
         child = multiprocessing.get_context("fork").Process(
-            target=_child, args=(theirs, arguments[0], folder, *arguments[1:])
+            target=_child, args=(theirs, name, folder)
         )
         child.start()
         theirs.close()
@@ -86,11 +90,11 @@ def main():
     parser.add_argument("--failed", action="store_true", help="skip what the record has as served")
     parser.add_argument("--resume", action="store_true", help="skip whatever the record has")
     parser.add_argument("--seconds", type=float, default=1e9, help="start no family after so long")
-    parser.add_argument("--no-updates", action="store_true", help="leave the weight updates out")
     options = parser.parse_args()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
+    logging.disable()
 
     record, names = options.record, family_names()
     outcomes = json.loads(record.read_text()) if record and record.exists() else {}
@@ -99,17 +103,20 @@ def main():
         parser.error(f"No family is called {unknown[0]}.")
     end = time.monotonic() + options.seconds
     for name in (n for n in names if any(fnmatch.fnmatch(n, pattern) for pattern in patterns)):
-        done = name in outcomes and (options.resume or options.failed and outcomes[name][0] in SERVED)
+        kind = outcomes.get(name, [None])[0]
+        done = (options.resume and kind) or (options.failed and kind in SERVED)
         if done or time.monotonic() > end:
             continue
-        outcomes[name] = isolated(name, not options.no_updates)
+        outcomes[name] = isolated(name)
         print("{:28}{:10}{}".format(name, *outcomes[name]), flush=True)
         if record:
             record.write_text(json.dumps(outcomes, indent=1))
 
     counts = collections.Counter(kind for name, (kind, _) in outcomes.items() if "+" not in name)
     built, served = counts.total() - counts[UNBUILT], sum(counts[kind] for kind in SERVED)
-    print(f"transformers {transformers.__version__}: {served} served of {built} built; {dict(counts)}")
+    print(
+        f"transformers {transformers.__version__}: {served} served of {built} built; {dict(counts)}"
+    )
     failed = any(kind == FAILED for kind, _ in outcomes.values())
     return int(failed or (not options.patterns and served < _LEAST_SERVED * built))
 

@@ -13,7 +13,7 @@ from tests.families.shrinking import VOCAB_SIZE, WINDOW
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
 
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
 _OPTIONS = {"dtype": DType.FLOAT32, "kv_cache_tokens": 4096, "threads": 1, "max_step_tokens": 24}
 
 
@@ -41,6 +41,19 @@ def check_batches(model, folder, **options):
     right = oracle_logprobs(model, stem[:5], stem[5:])
     _compare("scored", [position.logprob for position in scored.positions], right)
     return engine.parts
+
+
+def check_sixteen_bits(folder, parts):
+    """Rounding must not hide from the server why a faster way than that of `parts` is wrong."""
+    narrow = SteppedEngine(folder, **_OPTIONS | {"dtype": DType.BFLOAT16}).parts
+    assert way_of(narrow) == way_of(parts), f"In bfloat16 it gets {way_of(narrow)}."
+
+
+def way_of(parts):
+    """The runner, and how the native one batches."""
+    if parts.runner == "flat":
+        return "flat"
+    return "native: " + parts.description.partition("; context")[0].rpartition("; ")[2]
 
 
 def check_updates(old, old_folder, new):
