@@ -41,7 +41,7 @@ class Decoder(Structure):
 
 
 class Activations(Structure):
-    _fields_ = _fields(c_void_p, "hidden cos sin normed queries keys values attended gates ups")
+    _fields_ = _fields(c_void_p, "hidden cos sin normed queries keys values attended gates ups interleaved")
 
 
 def address(tensor: torch.Tensor | None) -> int | None:
@@ -52,7 +52,8 @@ def declare(library: ctypes.CDLL) -> ctypes.CDLL:
     batch = POINTER(Batch)
     entry_points: dict[str, tuple[type | None, list[type]]] = {
         "scratch_bytes": (c_int64, [batch]),
-        "linear": (None, [POINTER(Linear), c_void_p, c_void_p, c_int64, c_int64]),
+        "interleaved_bytes": (c_int64, [c_int64, c_int64]),
+        "linear": (None, [POINTER(Linear), *[c_void_p] * 3, c_int64, c_int64]),
         "attention": (None, [POINTER(Attention), batch, *[c_void_p] * 5, c_int64]),
         "decoders": (
             None,

@@ -14,11 +14,12 @@ typedef struct {
     Attention attention;
 } Decoder;
 
-// One row per token. `cos` and `sin` are as wide as a head; the last six are scratch.
+// One row per token. `cos` and `sin` are as wide as a head; the rest are scratch.
 typedef struct {
     Element *hidden;
     const Element *cos, *sin;
     Element *normed, *queries, *keys, *values, *attended, *gates, *ups;
+    Vec *interleaved;
 } Activations;
 
 static void normalise(Norm norm, const Element *x, Element *out, int64_t size) {
@@ -60,9 +61,10 @@ static void decode(const Decoder *layer, const Batch *batch, const Activations *
 
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) normalise(layer->attention_norm, x->hidden + r * width, x->normed + r * width, width);
-    linear(&layer->query, x->normed, x->queries, rows, 0, shares);
-    linear(&layer->key, x->normed, x->keys, rows, 0, shares + team);
-    linear(&layer->value, x->normed, x->values, rows, 0, shares + 2 * team);
+    interleave(x->normed, rows, width, x->interleaved);
+    linear(&layer->query, x->interleaved, x->queries, rows, 0, shares);
+    linear(&layer->key, x->interleaved, x->keys, rows, 0, shares + team);
+    linear(&layer->value, x->interleaved, x->values, rows, 0, shares + 2 * team);
 #pragma omp barrier
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) {
@@ -72,16 +74,19 @@ static void decode(const Decoder *layer, const Batch *batch, const Activations *
         remember(a, batch, r, x->keys, x->values);
     }
     attend(a, batch, x->queries, x->attended, scratch);
-    linear(&layer->output, x->attended, x->hidden, rows, 1, shares + 3 * team);
+    interleave(x->attended, rows, layer->output.inputs, x->interleaved);
+    linear(&layer->output, x->interleaved, x->hidden, rows, 1, shares + 3 * team);
 #pragma omp barrier
 
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) normalise(layer->feed_forward_norm, x->hidden + r * width, x->normed + r * width, width);
-    linear(&layer->gate, x->normed, x->gates, rows, 0, shares + 4 * team);
-    linear(&layer->up, x->normed, x->ups, rows, 0, shares + 5 * team);
+    interleave(x->normed, rows, width, x->interleaved);
+    linear(&layer->gate, x->interleaved, x->gates, rows, 0, shares + 4 * team);
+    linear(&layer->up, x->interleaved, x->ups, rows, 0, shares + 5 * team);
 #pragma omp barrier
 #pragma omp for
     for (int64_t r = 0; r < rows; r++) gate(x->gates + r * inner, x->ups + r * inner, inner);
-    linear(&layer->down, x->gates, x->hidden, rows, 1, shares + 6 * team);
+    interleave(x->gates, rows, inner, x->interleaved);
+    linear(&layer->down, x->interleaved, x->hidden, rows, 1, shares + 6 * team);
 #pragma omp barrier
 }

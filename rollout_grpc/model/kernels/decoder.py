@@ -10,7 +10,7 @@ import torch
 from rollout_grpc.model.attention import AttentionOptions
 from rollout_grpc.model.kernels import abi
 from rollout_grpc.model.kernels.attention import KernelAttention, describe_attention
-from rollout_grpc.model.kernels.linear import describe_linear
+from rollout_grpc.model.kernels.linear import describe_linear, room_to_interleave
 
 # Layers whose forward pass is known to be the one in decoder.h, in models that do nothing between
 # two layers. The start-up check confirms it.
@@ -70,6 +70,8 @@ class FusedStack:
         buffers = [scratch.data_ptr()]
         for width in self._scratch_widths[:-1]:
             buffers.append(buffers[-1] + rows * width * scratch.itemsize)
+        interleaved = room_to_interleave(step.kernels, rows, max(self._scratch_widths))
+        buffers.append(interleaved.data_ptr())
         self._describe([step.next_layer() for _ in self._layers])
         step.kernels.rollout_decoders(
             self._description,

@@ -3,11 +3,17 @@
 
 int64_t rollout_scratch_bytes(const Batch *batch) { return scratch_bytes(batch); }
 
-void rollout_linear(const Linear *layer, const Element *x, Element *out, int64_t rows, int64_t threads) {
+int64_t rollout_interleaved_bytes(int64_t rows, int64_t inputs) { return interleaved_bytes(rows, inputs); }
+
+void rollout_linear(const Linear *layer, const Element *x, Vec *interleaved, Element *out, int64_t rows,
+                    int64_t threads) {
     Share shares[threads];
     memset(shares, 0, sizeof shares);
 #pragma omp parallel num_threads(threads)
-    linear(layer, x, out, rows, 0, shares);
+    {
+        interleave(x, rows, layer->inputs, interleaved);
+        linear(layer, interleaved, out, rows, 0, shares);
+    }
 }
 
 void rollout_attention(const Attention *a, const Batch *batch, const Element *query, const Element *keys,

@@ -22,10 +22,15 @@ def kernel_linear(
     x = x.contiguous()
     out = x.new_empty((*x.shape[:-1], weight.shape[0]))
     rows = x.numel() // x.shape[-1]
-    kernels.rollout_linear(
-        describe_linear(weight, bias), x.data_ptr(), out.data_ptr(), rows, torch.get_num_threads()
-    )
+    interleaved = room_to_interleave(kernels, rows, x.shape[-1])
+    addresses = x.data_ptr(), interleaved.data_ptr(), out.data_ptr()
+    kernels.rollout_linear(describe_linear(weight, bias), *addresses, rows, torch.get_num_threads())
     return out
+
+
+def room_to_interleave(kernels: ctypes.CDLL, rows: int, inputs: int) -> torch.Tensor:
+    """torch aligns it as the widest vector needs."""
+    return torch.empty(kernels.rollout_interleaved_bytes(rows, inputs), dtype=torch.uint8)
 
 
 def describe_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> abi.Linear:
