@@ -12,7 +12,7 @@ from rollout_grpc.model.batch import FlatBatch
 from rollout_grpc.model.cache import KVCache
 from rollout_grpc.model.kernels.attention import KernelAttention
 from rollout_grpc.model.kernels.build import KernelsUnavailableError, load_kernels
-from rollout_grpc.model.kernels.decoder import FusedStack, can_fuse
+from rollout_grpc.model.kernels.decoder import FusedDecoder, can_fuse
 from rollout_grpc.model.kernels.linear import kernel_linear
 from rollout_grpc.model.linear import FEW_ROWS, RoutedLinear, fastest, torch_routes
 from rollout_grpc.model.portable_attention import PortableAttention
@@ -69,12 +69,10 @@ def tune(model: PreTrainedModel, *, deterministic: bool, flat: bool = True) -> T
     def wants_fusion(step: KernelAttention) -> bool:
         return (few if step.batch.rows <= FEW_ROWS else many) == _KERNELS
 
-    layers = list(getattr(model.get_decoder(), "layers", ()))
-    fusable = _KERNELS in (few, many) and layers and all(can_fuse(m, model.dtype) for m in layers)
+    decoder = model.get_decoder()
+    fusable = _KERNELS in (few, many) and can_fuse(decoder, model.dtype)
     if fusable:
-        stack = FusedStack(layers, wants_fusion)
-        for layer in layers:
-            tuning.reroute(layer, stack.forward_of(layer))
-    tuning.batch_invariant = bool(fusable) and few == many
+        tuning.reroute(decoder, FusedDecoder(decoder, wants_fusion))
+    tuning.batch_invariant = fusable and few == many
     tuning.summary = f"products by {products}; {attention}" + ("; fused layers" if fusable else "")
     return tuning

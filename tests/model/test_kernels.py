@@ -80,7 +80,7 @@ def random_spans(rng):
 def test_attention_over_scattered_and_shared_slots_is_right(target, dtype, threads):
     rng, _ = random.Random(1), torch.manual_seed(1)
     for _ in range(25):
-        shape = LayerShape(rng.choice([1, 2]), rng.choice([8, 24, 64]), rng.choice([5, 32]))
+        shape = LayerShape(rng.choice([1, 2]), rng.choice([8, 24, 64]), rng.choice([5, 32, 72]))
         heads = shape.kv_heads * rng.choice([1, 3, 4, 20])
         sinks = rng.choice([None, torch.randn(heads).to(dtype)])
         options = AttentionOptions(0.2, rng.choice([None, 1, 12]), rng.choice([None, 2.0]), sinks)

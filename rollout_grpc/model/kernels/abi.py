@@ -41,7 +41,9 @@ class Decoder(Structure):
 
 
 class Activations(Structure):
-    _fields_ = _fields(c_void_p, "hidden cos sin normed queries keys values attended gates ups interleaved")
+    _fields_ = _fields(
+        c_void_p, "hidden cos sin normed queries keys values attended gates ups interleaved"
+    )
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

@@ -8,8 +8,9 @@
 #include "vector.h"
 
 #define KEY_BLOCK 8
-#define VALUE_BLOCK 32
-#define VALUE_WIDTH (REGISTERS / 2)
+#define VALUE_BLOCK 64
+#define VALUE_HEADS 4
+#define VALUE_WIDTH (REGISTERS / 8)
 
 typedef struct {
     int64_t rows, longest;         // `longest` is the highest position plus one.
@@ -57,7 +58,7 @@ static int64_t list_visits(const Attention *a, const Batch *batch, Tile tile, Vi
     return count;
 }
 
-// One cached key or value as floats: itself, or a copy in `spare`.
+// One cached key as floats: itself, or a copy in `spare`.
 INLINE const float *as_floats(const Element *p, int64_t size, float *spare) {
 #ifdef BFLOAT16
     for (int64_t d = 0; d < size; d++) spare[d] = widen(p[d]);
@@ -104,33 +105,44 @@ static Vec score_keys(const Attention *a, int64_t kv_head, const Vec *queries, W
     return highest;
 }
 
-INLINE void add_values(Vec *out, const int width, int64_t d, const Vec *weights,
-                       const float *const *value, int64_t count) {
-    Vec sums[VALUE_WIDTH];
-    UNROLL for (int w = 0; w < width; w++) sums[w] = out[d + w];
-    for (int64_t j = 0; j < count; j++)
-        UNROLL for (int w = 0; w < width; w++) sums[w] += weights[j] * value[j][d + w];
-    UNROLL for (int w = 0; w < width; w++) out[d + w] = sums[w];
+// For `heads` lanes from `lane` on, adds the weighted values' `width` vectors from `d` on to `out`.
+// Here a vector lies along a value, so a slot that these lanes do not see costs nothing.
+INLINE void add_values(const Attention *a, const Element *values, Workspace work, int64_t count, int lane,
+                       const int heads, int64_t d, const int width, Vec *out) {
+    const int64_t size = a->value_size, stride = a->kv_heads * size, vectors = CEIL_DIV(size, LANES);
+    Vec sums[VALUE_HEADS][VALUE_WIDTH], value[VALUE_WIDTH];
+    out += lane * vectors + d / LANES;
+    UNROLL for (int h = 0; h < heads; h++) UNROLL for (int w = 0; w < width; w++) sums[h][w] = out[h * vectors + w];
+    for (int64_t i = 0; i < count; i++) {
+        if (!(work.visits[i].lanes & ((1 << heads) - 1) << lane)) continue;
+        UNROLL for (int w = 0; w < width; w++) {
+            value[w] = load(values + work.visits[i].slot * stride + d + w * LANES, width > 1 ? LANES : size - d);
+            KEEP_IN_REGISTER(value[w]);
+        }
+        UNROLL for (int h = 0; h < heads; h++) {
+            const Vec weight = splat(((const float *)(work.scores + i))[lane + h]);
+            UNROLL for (int w = 0; w < width; w++) sums[h][w] += weight * value[w];
+        }
+    }
+    UNROLL for (int h = 0; h < heads; h++) UNROLL for (int w = 0; w < width; w++) out[h * vectors + w] = sums[h][w];
 }
 
-// Adds up the values into `out`, and returns the sum of their weights.
-static Vec weigh_values(const Attention *a, int64_t kv_head, Vec highest, Workspace work, int64_t count, Vec *out) {
-    const int64_t size = a->value_size;
-    float spare[VALUE_BLOCK][size];
+// Adds up the values into `out`, lane after lane, and returns the sums of their weights.
+static Vec weigh_values(const Attention *a, Tile tile, Vec highest, Workspace work, int64_t count, Vec *out) {
+    const int64_t size = a->value_size, lanes = tile.rows * tile.heads, together = tile.heads % 3 ? VALUE_HEADS : 3;
+    const Element *values = a->values + tile.kv_head * size;
     Vec total = {0};
-    memset(out, 0, size * sizeof *out);
-    for (int64_t i = 0; i < count; i += VALUE_BLOCK) {
-        const int64_t block = MIN(VALUE_BLOCK, count - i);
-        const float *value[VALUE_BLOCK];
-        Vec weights[VALUE_BLOCK];
-        for (int64_t j = 0; j < block; j++) {
-            value[j] = as_floats(a->values + (work.visits[i + j].slot * a->kv_heads + kv_head) * size, size, spare[j]);
-            weights[j] = exponential(work.scores[i + j] - highest);
-            total += weights[j];
-        }
-        int64_t d = 0;
-        for (; d + VALUE_WIDTH <= size; d += VALUE_WIDTH) add_values(out, VALUE_WIDTH, d, weights, value, block);
-        for (; d < size; d++) add_values(out, 1, d, weights, value, block);
+    for (; count > 0; count -= VALUE_BLOCK, work.scores += VALUE_BLOCK, work.visits += VALUE_BLOCK) {
+        const int64_t block = MIN(VALUE_BLOCK, count);
+        for (int64_t i = 0; i < block; i++) total += work.scores[i] = exponential(work.scores[i] - highest);
+        for (int lane = 0; lane < lanes; lane += together)
+            UNROLL for (int heads = 1; heads <= VALUE_HEADS; heads++) {
+                if (heads != MIN(together, lanes - lane)) continue;
+                int64_t d = 0;
+                for (; d + VALUE_WIDTH * LANES <= size; d += VALUE_WIDTH * LANES)
+                    add_values(a, values, work, block, lane, heads, d, VALUE_WIDTH, out);
+                for (; d < size; d += LANES) add_values(a, values, work, block, lane, heads, d, 1, out);
+            }
     }
     return total;
 }
@@ -139,8 +151,10 @@ static void attend_tile(const Attention *a, const Batch *batch, Tile tile, const
                         Element *out, Workspace work) {
     const int lanes = tile.rows * tile.heads;
     int64_t place[LANES];  // Each lane's index among all rows' heads.
-    Vec queries[a->key_size], sums[a->value_size], sink = splat(-INFINITY);
+    const int64_t size = a->value_size;
+    Vec queries[a->key_size], sums[lanes][CEIL_DIV(size, LANES)], sink = splat(-INFINITY);
     memset(queries, 0, sizeof queries);
+    memset(sums, 0, sizeof sums);
     for (int lane = 0; lane < lanes; lane++) {
         const int64_t head = tile.head + lane % tile.heads;
         place[lane] = (tile.row + lane / tile.heads) * a->heads + head;
@@ -151,21 +165,20 @@ static void attend_tile(const Attention *a, const Batch *batch, Tile tile, const
     const int64_t count = list_visits(a, batch, tile, work.visits);
     Vec highest = score_keys(a, tile.kv_head, queries, work, count);
     highest = where(sink > highest, sink, highest);
-    const Vec total = weigh_values(a, tile.kv_head, highest, work, count, sums) + exponential(sink - highest);
+    const Vec total = weigh_values(a, tile, highest, work, count, sums[0]) + exponential(sink - highest);
 
-    Ints broken = {0};
-    for (int64_t d = 0; d < a->value_size; d++) {
-        sums[d] /= total;
-        broken |= sums[d] != sums[d];
-    }
     for (int lane = 0; lane < lanes; lane++) {
+        Vec zeros = {0};
+        for (int64_t d = 0; d < size; d += LANES) {
+            const Vec mean = sums[lane][d / LANES] / total[lane];
+            store(out + place[lane] * size + d, mean, size - d);
+            zeros += mean * 0;
+        }
         // Zero times a neighbour's infinity is NaN, so a row that has one gets a tile of its own.
-        if (broken[lane] && tile.rows > 1) {
+        if (add_lanes(zeros) != 0 && tile.rows > 1) {
             Tile alone = {tile.row + lane / tile.heads, 1, tile.kv_head, tile.head + lane % tile.heads, 1};
             attend_tile(a, batch, alone, query, out, work);
-            continue;
         }
-        for (int64_t d = 0; d < a->value_size; d++) out[place[lane] * a->value_size + d] = narrow(sums[d][lane]);
     }
 }
 

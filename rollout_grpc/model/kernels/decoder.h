@@ -25,8 +25,7 @@ typedef struct {
 static void normalise(Norm norm, const Element *x, Element *out, int64_t size) {
     Vec squares = {0};
     for (int64_t i = 0; i < size; i += LANES) squares += load(x + i, size - i) * load(x + i, size - i);
-    for (int width = LANES; width > 1; width /= 2) squares = fold(squares, squares);
-    const float scale = 1 / sqrtf(squares[0] / size + norm.epsilon);
+    const float scale = 1 / sqrtf(add_lanes(squares) / size + norm.epsilon);
     for (int64_t i = 0; i < size; i += LANES)
         store(out + i, load(x + i, size - i) * scale * load(norm.weight + i, size - i), size - i);
 }

@@ -1,30 +1,35 @@
 """Runs a stack of Llama-style decoder layers as one kernel, in place of forty operators each."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from rollout_grpc.model.attention import AttentionOptions
 from rollout_grpc.model.kernels import abi
 from rollout_grpc.model.kernels.attention import KernelAttention, describe_attention
 from rollout_grpc.model.kernels.linear import describe_linear, room_to_interleave
 
-# Layers whose forward pass is known to be the one in decoder.h, in models that do nothing between
-# two layers. The start-up check confirms it.
-_LAYERS = {
-    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}DecoderLayer"
+# Decoders whose layers are known to be the one in decoder.h, and that do nothing between two of
+# them. The start-up check confirms it.
+_DECODERS = {
+    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}Model"
     for name in ("Llama", "Qwen2", "Qwen3")
 }
 
 
-def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
+def can_fuse(decoder: Any, dtype: torch.dtype) -> bool:
+    known = f"{type(decoder).__module__}.{type(decoder).__name__}" in _DECODERS
+    return known and all(_is_plain(layer, dtype) for layer in decoder.layers)
+
+
+def _is_plain(layer: Any, dtype: torch.dtype) -> bool:
     """Not a layer that is sharded, or has anything else hooked into it."""
     return (
-        f"{type(layer).__module__}.{type(layer).__name__}" in _LAYERS
-        and layer.mlp.config.hidden_act == "silu"
+        layer.mlp.config.hidden_act == "silu"
         and not any(m._forward_hooks or m._forward_pre_hooks for m in layer.modules())
         and layer.mlp.up_proj.weight.shape[0] == layer.mlp.config.intermediate_size
         and all(
@@ -34,14 +39,12 @@ def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
     )
 
 
-class FusedStack:
-    """Stands in for all of a model's layers: the first runs them all, and the rest pass it on.
+class FusedDecoder:
+    """Stands in for `decoder.forward`, and leaves it the steps that `wanted` declines."""
 
-    A step that `wanted` declines goes through the layers' own code.
-    """
-
-    def __init__(self, layers: Sequence[Any], wanted: Callable[[KernelAttention], bool]) -> None:
-        self._layers, self._wanted = layers, wanted
+    def __init__(self, decoder: Any, wanted: Callable[[KernelAttention], bool]) -> None:
+        self._decoder, self._own_forward, self._wanted = decoder, decoder.forward, wanted
+        self._layers = layers = list(decoder.layers)
         self._parameters = [parameter for layer in layers for parameter in layer.parameters()]
         query, key, value, _, gate, up, _ = (part.out_features for part in _linears(layers[0]))
         width = layers[0].self_attn.q_proj.in_features
@@ -49,17 +52,14 @@ class FusedStack:
         self._addresses: list[int] = []
         self._description: ctypes.Array[abi.Decoder] = (abi.Decoder * len(layers))()
 
-    def forward_of(self, layer: Any) -> Callable[..., torch.Tensor]:
-        own_forward: Callable[..., torch.Tensor] = layer.forward
-        first = layer is self._layers[0]
-
-        def forward(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-            step = kwargs.get("step_attention")
-            if not isinstance(step, KernelAttention) or step.hooked or not self._wanted(step):
-                return own_forward(hidden, *args, **kwargs)
-            return self._run(hidden, step, *kwargs["position_embeddings"]) if first else hidden
-
-        return forward
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        step, decoder = kwargs.get("step_attention"), self._decoder
+        if args or not isinstance(step, KernelAttention) or step.hooked or not self._wanted(step):
+            return self._own_forward(*args, **kwargs)
+        if (hidden := kwargs.get("inputs_embeds")) is None:
+            hidden = decoder.embed_tokens(kwargs["input_ids"])
+        hidden = self._run(hidden, step, *decoder.rotary_emb(hidden, kwargs["position_ids"]))
+        return BaseModelOutputWithPast(last_hidden_state=decoder.norm(hidden))
 
     def _run(
         self, hidden: torch.Tensor, step: KernelAttention, cos: torch.Tensor, sin: torch.Tensor

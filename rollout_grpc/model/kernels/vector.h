@@ -94,8 +94,10 @@ INLINE void store(Element *p, Vec v, int64_t count) {
 INLINE Vec splat(float x) { return x - (Vec){0}; }
 INLINE Vec where(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 
-// The sums of neighbouring lanes: those of `a`, then those of `b`.
-INLINE Vec fold(Vec a, Vec b) { return SHUFFLE(a, b, EVERY_OTHER(0)) + SHUFFLE(a, b, EVERY_OTHER(1)); }
+INLINE float add_lanes(Vec v) {
+    UNROLL for (int width = LANES; width > 1; width /= 2) v = SHUFFLE(v, v, EVERY_OTHER(0)) + SHUFFLE(v, v, EVERY_OTHER(1));
+    return v[0];
+}
 
 // Within two units in the last place. Exactly 0 below -87, and NaN for NaN.
 INLINE Vec exponential(Vec x) {
