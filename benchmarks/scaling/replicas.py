@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from benchmarks.scaling.rig import Sampler, Server, Table, in_turns
 from benchmarks.workloads import WORKLOADS, warm_up
 
-DEFAULT_WORKLOADS = ("group", "long", "turns", "group-x10")
+DEFAULT_WORKLOADS = ("group", "long", "turns")
 _ONE, _PAIR, _REPLICAS = "One server", "Two servers", "Two replicas"
 
 
@@ -36,7 +36,8 @@ def measure(model: str, workloads: Sequence[str], rounds: int) -> str:
                     # Prompts of its own, since the pair's first server is also the single one.
                     job = WORKLOADS[workload](random.Random(f"{workload} {number} {name}"))
                     cached_before, all_before = samplers[name].prompt_tokens()
-                    speed[name] = job.units / samplers[name].run(job)[0]
+                    with contextlib.nullcontext() if name == _REPLICAS else servers[2].suspended():
+                        speed[name] = job.units / samplers[name].run(job)[0]
                     cached, total = samplers[name].prompt_tokens()
                     hit_rate[name] = 100 * (cached - cached_before) / (total - all_before)
                 ratios = {

@@ -42,6 +42,18 @@ class Server:
                 self._address = line.split()[2]
         return self._address
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Ray's processes are never quite idle, and must not slow another server's turn."""
+        processes = [self.process, *self.process.children(recursive=True)]
+        try:
+            for process in processes:
+                process.suspend()
+            yield
+        finally:
+            for process in processes:
+                process.resume()
+
     def __enter__(self) -> "Server":
         return self
 

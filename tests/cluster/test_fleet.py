@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollout_client.calls import join_samples
-from rollout_grpc.cluster.replicas import link, messages
+from rollout_grpc.cluster.replicas import link, messages, parcels
 from rollout_grpc.core.errors import (
     InvalidRequestError,
     PreconditionError,
@@ -26,7 +26,7 @@ from tests.cluster.parts import (
     wait_until_back,
     with_lora,
 )
-from tests.support.models import oracle_logprobs
+from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.servers import wait_until
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
@@ -155,6 +155,17 @@ def test_bad_repeated_and_delta_updates_act_alike_on_a_deep_tree(folder, models)
         assert delta.bytes_received < whole.bytes_received / 5
         assert_all_serve(client, stepped, 2)
         assert client.verify_weights(stepped) == 2
+
+
+def test_an_update_of_many_parcels_arrives_and_is_passed_on_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(parcels, "PARCEL_BYTES", 1)
+    old, new = (tiny_model(seed=seed, vocab_size=110_000) for seed in range(2))
+    with running_fleet(save_checkpoint(old, tmp_path), count=3) as rig:
+        rig.client.push_weights(new, shared_memory=False)
+        assert rig.actors[2].heard.count("write") > 8  # More than may be under way at once.
+        rig.actors[2].kill()
+        wait_until_back(rig.client, restarts=1)
+        assert_all_serve(rig.client, new, 1)
 
 
 def test_a_new_replica_gets_the_adapters_the_pause_and_the_sleep(rig, models, pool):

@@ -4,7 +4,7 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
-from rollout_grpc.cluster.replicas.messages import Stored
+from rollout_grpc.cluster.replicas.parcels import Stored
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.weights import Manifest
 

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from rollout_grpc.cluster.replicas.fleet import Fleet
-from rollout_grpc.cluster.replicas.messages import Store
+from rollout_grpc.cluster.replicas.parcels import Store
 from rollout_grpc.cluster.replicas.requests import WEIGHTS_LOST, Requests
 from rollout_grpc.cluster.replicas.summary import summarise
 from rollout_grpc.cluster.replicas.weights import FleetWeights

@@ -1,16 +1,11 @@
 """What the front door and a replica say to each other. Both sides send theirs in bundles."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import Scores
-from rollout_grpc.core.weights import Batch
 
 WINDOW = 1 << 17
 """In numbers, how far a stream may run ahead of its reader before its engine holds it back."""
@@ -21,8 +16,8 @@ def size_of(piece: object) -> int:
     """About how many numbers a stream's piece holds."""
     if isinstance(piece, Scores):
         return _NUMBERS_PER_PIECE + sum(8 + 2 * len(p.top.token_ids) for p in piece.positions)
-    if not isinstance(piece, Sample):  # It stands for megabytes in the object store.
-        return WINDOW // 8
+    if not isinstance(piece, Sample):  # It stands for a parcel in the object store.
+        return WINDOW // 4
     size = _NUMBERS_PER_PIECE + 3 * len(piece.token_ids) + len(piece.prompt_token_ids)
     size += sum(2 * len(top.token_ids) for top in piece.top_logprobs)
     size += sum(map(len, piece.sampling_masks))
@@ -65,28 +60,3 @@ class Greeting:
     process_id: int
     description: str
     info: ServerInfo
-
-
-@dataclass(frozen=True, slots=True)
-class Parcel:
-    """A batch with its bytes as arrays, which Ray's readers map without a copy."""
-
-    outline: Batch
-    data: tuple[NDArray[np.uint8], ...]
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Parcel":
-        nothing: Any = b""  # A memoryview cannot be pickled.
-        chunks = tuple(replace(chunk, data=nothing) for chunk in batch.chunks)
-        data = tuple(np.frombuffer(chunk.data, np.uint8) for chunk in batch.chunks)
-        return cls(replace(batch, chunks=chunks), data)
-
-    def open(self) -> Batch:
-        pairs = zip(self.outline.chunks, self.data, strict=True)
-        return replace(self.outline, chunks=tuple(replace(c, data=a.data) for c, a in pairs))
-
-
-Stored = Awaitable[Parcel]
-"""A parcel in the object store. It stays there while anyone holds this."""
-Store = Callable[[Parcel], Stored]
-"""Copies the parcel, and blocks meanwhile."""

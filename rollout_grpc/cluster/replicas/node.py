@@ -32,6 +32,9 @@ _LEAN = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    # Ray would kill replicas whenever anything, a trainer included, has filled the memory.
+    "RAY_memory_monitor_refresh_ms": "0",
     # By default, a trainer on the same machine would have the first call on every core.
     "RAY_worker_niceness": "0",
 }

@@ -12,7 +12,8 @@ from typing import Any
 
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.cluster.replicas import node
-from rollout_grpc.cluster.replicas.messages import Greeting, Order, Parcel, Reply, Stored
+from rollout_grpc.cluster.replicas.messages import Greeting, Order, Reply
+from rollout_grpc.cluster.replicas.parcels import Parcel, Stored
 from rollout_grpc.cluster.replicas.replica import Replica
 from rollout_grpc.core.errors import RolloutError, StartupError
 from rollout_grpc.engine.options import EngineOptions

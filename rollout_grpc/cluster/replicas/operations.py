@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from rollout_grpc.cluster.replicas.messages import Parcel, Store, Stored
+from rollout_grpc.cluster.replicas.parcels import Packer, Store, Stored
 from rollout_grpc.core.weights import Manifest, ServedWeights, WeightUpdate
 
 if TYPE_CHECKING:  # They import torch, which waits until the replica is started.
@@ -34,8 +34,12 @@ class Operations:
         """The model's own weights, as the manifest and the parcels of a whole update."""
         export = await self._weights.export()
         yield export.manifest
+        packer = Packer(self._store)
         async for batch in export.batches():
-            yield await asyncio.to_thread(self._store, Parcel.of(batch))
+            for stored in await asyncio.to_thread(packer.add, batch):
+                yield stored
+        for stored in await asyncio.to_thread(packer.flush):
+            yield stored
 
     async def begin(self, manifest: Manifest) -> None:
         async with self._in_order:
@@ -43,7 +47,8 @@ class Operations:
 
     async def write(self, stored: Stored) -> None:
         async with self._in_order:
-            await self._update.write((await stored).open())
+            for batch in (await stored).open():
+                await self._update.write(batch)
 
     async def prepare(self) -> None:
         async with self._in_order:

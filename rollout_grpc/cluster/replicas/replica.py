@@ -18,10 +18,10 @@ from rollout_grpc.cluster.replicas.messages import (
     Greeting,
     Order,
     Reply,
-    Store,
     size_of,
 )
 from rollout_grpc.cluster.replicas.operations import Operations
+from rollout_grpc.cluster.replicas.parcels import Store
 from rollout_grpc.core.errors import RolloutError, ServerError, StartupError, UnavailableError
 from rollout_grpc.engine.options import EngineOptions
 

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, Self
 
 from rollout_grpc.cluster.replicas.link import Link, ReplicaLostError
-from rollout_grpc.cluster.replicas.messages import Stored
+from rollout_grpc.cluster.replicas.parcels import Stored
 from rollout_grpc.core.errors import RolloutError, UnavailableError
 from rollout_grpc.core.weights import Manifest, WeightUpdate
 
-_PARCELS_UNDER_WAY = 16
+# Enough for one at each level of the tree, with some hundred replicas.
+_PARCELS_UNDER_WAY = 8
 
 
 class SpreadUpdate:

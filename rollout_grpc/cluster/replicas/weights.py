@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rollout_grpc.cluster.replicas.fleet import Fleet
 from rollout_grpc.cluster.replicas.link import ReplicaLostError
-from rollout_grpc.cluster.replicas.messages import Parcel, Store, Stored
+from rollout_grpc.cluster.replicas.parcels import Packer, Store, Stored
 from rollout_grpc.cluster.replicas.staging import SpreadUpdate
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import PreconditionError
@@ -89,17 +89,15 @@ class _Update:
         record: Callable[[WeightUpdate], None],
     ) -> None:
         self._fleet, self._spread, self._manifest = fleet, spread, manifest
-        self._store, self._record = store, record
+        self._packer, self._record = Packer(store), record
         self._kept: list[Stored] = []
         self.committing: asyncio.Task[WeightUpdate] | None = None
 
     async def write(self, batch: Batch) -> None:
-        stored = await asyncio.to_thread(lambda: self._store(Parcel.of(batch)))
-        if self._manifest.adapter:
-            self._kept.append(stored)
-        await self._spread.write(stored)
+        await self._send(await asyncio.to_thread(self._packer.add, batch))
 
     async def prepare(self) -> None:
+        await self._send(await asyncio.to_thread(self._packer.flush))
         await self._spread.prepare()
 
     async def commit(self) -> WeightUpdate:
@@ -107,6 +105,12 @@ class _Update:
         # From here on it cannot be withdrawn, since one replica may already serve it.
         self.committing = asyncio.create_task(self._commit())
         return await asyncio.shield(self.committing)
+
+    async def _send(self, parcels: list[Stored]) -> None:
+        for stored in parcels:
+            if self._manifest.adapter:
+                self._kept.append(stored)
+            await self._spread.write(stored)
 
     async def _commit(self) -> WeightUpdate:
         fleet = self._fleet
