@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -17,6 +18,12 @@ def parameters_of(model: PreTrainedModel) -> frozenset[str]:
 def cache_parameter(model: PreTrainedModel) -> str | None:
     parameters = parameters_of(model)
     return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def dtype_of(model: PreTrainedModel) -> torch.dtype:
+    """`model.dtype` is that of the first parameter, which some families keep in float32."""
+    dtypes = (tensor.dtype for tensor in model.parameters() if tensor.is_floating_point())
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def stated_context(config: PreTrainedConfig) -> int | None:

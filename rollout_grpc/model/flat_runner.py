@@ -12,7 +12,7 @@ from rollout_grpc.core.plan import Span
 from rollout_grpc.model import cache
 from rollout_grpc.model.attention import IMPLEMENTATION, ShapeRecorder, StepAttention
 from rollout_grpc.model.batch import FlatBatch
-from rollout_grpc.model.conventions import use_attention
+from rollout_grpc.model.conventions import dtype_of, use_attention
 from rollout_grpc.model.lora import adapted
 from rollout_grpc.model.routing import RouteRecorder
 from rollout_grpc.model.runner import Context
@@ -27,7 +27,7 @@ class FlatRunner:
         self, model: PreTrainedModel, tuning: Tuning, recorder: RouteRecorder, vision: Vision | None
     ) -> None:
         use_attention(model, IMPLEMENTATION)
-        self._model, self._device, self._dtype = model, model.device, model.dtype
+        self._model, self._device, self._dtype = model, model.device, dtype_of(model)
         self._modules = dict(model.named_modules())
         self._attention, self._recorder, self._vision = tuning.attention, recorder, vision
         self.summary = tuning.summary

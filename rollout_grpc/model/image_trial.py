@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rollout_grpc.core.plan import Span
+from rollout_grpc.model.conventions import dtype_of
 from rollout_grpc.model.runner import Context, Runner
 from rollout_grpc.model.trial import agree
 from rollout_grpc.model.vision import Vision
@@ -47,7 +48,7 @@ class ImageTrial:
             raise ValueError("its processor changes more of a prompt than the images' places")
         with vision.encoding_once(images, None):
             output = model(**{k: vision.moved(v) for k, v in inputs.items()}, use_cache=False)
-        self._expected, self._dtype = output.logits[0, -_TAIL:], model.dtype
+        self._expected, self._dtype = output.logits[0, -_TAIL:], dtype_of(model)
         self.flat_obstacle = _flat_obstacle(vision.decoder_inputs(images, None))
         """Why an image is more to the language model than input embeddings, if it is."""
 

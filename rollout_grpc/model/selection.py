@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.model.cohorts import Batching
-from rollout_grpc.model.conventions import use_attention
+from rollout_grpc.model.conventions import dtype_of, use_attention
 from rollout_grpc.model.flat_runner import FlatRunner
 from rollout_grpc.model.image_reader import ImageReader
 from rollout_grpc.model.image_trial import ImageTrial
@@ -74,7 +74,8 @@ class _Selection:
     ) -> None:
         self._model, self._images, self._wishes, self._progress = model, images, wishes, progress
         self._step_tokens = 1 if wishes.deterministic else wishes.max_step_tokens
-        self._trial = Trial(model)
+        self._dtype = dtype_of(model)
+        self._trial = Trial(model, self._dtype)
         self._recorder = RouteRecorder(model)
         self._vision: Vision | None = None
         self._image_trial: ImageTrial | None = None
@@ -122,7 +123,7 @@ class _Selection:
                 if isinstance(runner, NativeRunner):
                     return self._choice(runner, NATIVE, reason, runner.bytes_per_sequence)
         raise StartupError(
-            f"This model cannot be served exactly in {self._model.dtype}: "
+            f"This model cannot be served exactly in {self._dtype}: "
             "its logits for a sequence's start differ from those for the whole sequence."
         )
 
@@ -144,10 +145,10 @@ class _Selection:
         yield Manner(Batching.UNCACHED, False, self._step_tokens)
 
     def _precise_trial(self) -> tuple[Trial, Callable[[], AbstractContextManager[None]]]:
-        if self._model.dtype != torch.float32:
+        if self._dtype != torch.float32:
             try:
                 with widened(self._model):
-                    return Trial(self._model), partial(widened, self._model)
+                    return Trial(self._model, torch.float32), partial(widened, self._model)
             except NotCausalError:
                 raise
             except (StartupError, RuntimeError):  # Some kernels take 16 bits alone.

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.plan import Span
+from rollout_grpc.model.conventions import dtype_of
 from rollout_grpc.model.runner import Context, Runner
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class NotCausalError(StartupError):
 class Trial:
     """Make it before a runner has changed the model. It refuses a model that nothing can serve."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         text = model.config.get_text_config(decoder=True)
         generator = torch.Generator().manual_seed(0)
         tokens: list[int] = torch.randint(text.vocab_size, (_SLOTS,), generator=generator).tolist()
@@ -44,7 +45,7 @@ class Trial:
             tokens[14] = padding
         self._tokens = [[tokens[slot] for slot in slots] for slots in _SEQUENCES]
         own = [_own_logits(model, sequence) for sequence in self._tokens]
-        self._model, self._dtype = model, model.dtype
+        self._model, self._dtype = model, dtype
         self._require_same(own[0][:3], own[1][:3])
         self._expected = torch.cat([own[i][a:b] for step in _STEPS for i, a, b in step])
 
@@ -100,13 +101,13 @@ def _own_logits(model: PreTrainedModel, token_ids: list[int]) -> torch.Tensor:
     except Exception as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise StartupError(
-            f"The model cannot run on token ids alone in {model.dtype}: {reason}"
+            f"The model cannot run on token ids alone in {dtype_of(model)}: {reason}"
         ) from error
     if logits.shape[:-1] != tokens.shape:
         raise StartupError("The model does not give one row of logits for each token.")
     if not logits.amax(-1).isfinite().all():
         raise StartupError(
-            f"The model's own forward pass gives NaN or infinite logits in {model.dtype}. "
+            f"The model's own forward pass gives NaN or infinite logits in {dtype_of(model)}. "
             "Check the checkpoint, or try --dtype float32."
         )
     return logits[0].float()

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from rollout_grpc.model.attention import CachedAttention
 from rollout_grpc.model.batch import FlatBatch
 from rollout_grpc.model.cache import KVCache
+from rollout_grpc.model.conventions import dtype_of
 from rollout_grpc.model.kernels.attention import KernelAttention
 from rollout_grpc.model.kernels.build import KernelsUnavailableError, load_kernels
 from rollout_grpc.model.kernels.decoder import FusedDecoder, can_fuse
@@ -44,13 +45,14 @@ def tune(model: PreTrainedModel, *, deterministic: bool, flat: bool = True) -> T
     tuning = Tuning()
     if model.device.type != "cpu":
         return tuning
-    routes = torch_routes(model.dtype)
+    dtype = dtype_of(model)
+    routes = torch_routes(dtype)
     try:
-        kernels = load_kernels(model.dtype)
+        kernels = load_kernels(dtype)
     except KernelsUnavailableError as reason:
         attention = f"portable attention (no C kernels: {reason})"
     else:
-        routes = {_KERNELS: partial(kernel_linear, kernels, model.dtype)} | routes
+        routes = {_KERNELS: partial(kernel_linear, kernels, dtype)} | routes
         tuning.attention = partial(KernelAttention, kernels)
         attention = "C attention"
 
@@ -70,7 +72,7 @@ def tune(model: PreTrainedModel, *, deterministic: bool, flat: bool = True) -> T
         return (few if step.batch.rows <= FEW_ROWS else many) == _KERNELS
 
     decoder = model.get_decoder()
-    fusable = _KERNELS in (few, many) and can_fuse(decoder, model.dtype)
+    fusable = _KERNELS in (few, many) and can_fuse(decoder, dtype)
     if fusable:
         tuning.reroute(decoder, FusedDecoder(decoder, wants_fusion))
     tuning.batch_invariant = fusable and few == many

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from rollout_grpc.model.conventions import dtype_of
 from rollout_grpc.model.image_reader import ImageReader
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.model.places import ImageSet, PlacedImages
@@ -25,7 +26,7 @@ class Vision:
 
     def __init__(self, model: PreTrainedModel, reader: ImageReader) -> None:
         self.reader = reader
-        self._model, self._decoder = model, model.get_decoder()
+        self._model, self._decoder, self._dtype = model, model.get_decoder(), dtype_of(model)
         owners = [m for m in (model.base_model, model) if hasattr(m, "get_image_features")]
         if not owners:
             raise ValueError("it has no separate image encoder")
@@ -62,7 +63,7 @@ class Vision:
     def moved(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        dtype = self._model.dtype if value.is_floating_point() else None
+        dtype = self._dtype if value.is_floating_point() else None
         return value.to(self._model.device, dtype)
 
     def decoder_inputs(self, images: ImageSet, lora: Lora | None) -> dict[str, Any]:

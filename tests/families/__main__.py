@@ -22,15 +22,20 @@ import transformers
 
 from rollout_grpc.core.errors import StartupError
 from tests.families.checks import check_batches, check_sixteen_bits, check_updates, way_of
+from tests.families.colours import check_colours
 from tests.families.shrinking import build, family_names, what_shrinking_hides
 
 SERVED, REFUSED, UNBUILT, FAILED = ("flat", "native"), "refused", "not built", "FAILED"
 _SECONDS, _BYTES = 180, 8 << 30
 _LEAST_SERVED = 0.9
+# Like the variants, which also have a plus, it is not counted among the families.
+_REAL = "smolvlm+trained"
 
 
 def examine(name, folder):
     """The outcome and its reason."""
+    if name == _REAL:
+        return "right", check_colours()
     try:
         old, new = build(name, seed=0), build(name, seed=1)
         old.save_pretrained(folder)
@@ -96,7 +101,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable()
 
-    record, names = options.record, family_names()
+    record, names = options.record, [*family_names(), _REAL]
     outcomes = json.loads(record.read_text()) if record and record.exists() else {}
     patterns = options.patterns or ["*"]
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 
 from rollout_client import RolloutClient
@@ -9,6 +10,7 @@ from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.weights import DType
 from rollout_grpc.embedded import EmbeddedServer, EngineOptions
 from rollout_grpc.model.conventions import rotary_threshold
+from rollout_grpc.model.routing import RouteRecorder
 from tests.families.shrinking import VOCAB_SIZE, WINDOW
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
@@ -29,7 +31,10 @@ def check_batches(model, folder, **options):
     prompts += [stem[: WINDOW + 3] + _tokens(rng, 2), stem[: 2 * WINDOW - 2]]
     calls = []
     for seed, (prompt, count) in enumerate(zip(prompts, [9, 14, 5, 12, 6, 4, 7], strict=True)):
-        calls.append(engine.start(prompt, max_tokens=count, seed=seed))
+        routed = seed in (0, 2) and not engine.parts.admission.routing_refusal
+        calls.append(
+            engine.start(prompt, max_tokens=count, seed=seed, return_routed_experts=routed)
+        )
         if seed in (3, 4):
             engine.step(2)
     scored = engine.start_scoring(stem, start=5)
@@ -38,6 +43,8 @@ def check_batches(model, folder, **options):
         assert not isinstance(call.results[-1], RolloutError), call.results[-1]
     for call in calls:
         _compare("sampled", call.logprobs, _sampled_logprobs(model, call.prompt, call.token_ids))
+        if call.routed_experts and rotary_threshold(model.config) is None:
+            _compare_routes(model, call)
     right = oracle_logprobs(model, stem[:5], stem[5:])
     _compare("scored", [position.logprob for position in scored.positions], right)
     return engine.parts
@@ -84,6 +91,16 @@ def _sampled_logprobs(model, prompt, completion):
             logits = model(torch.tensor([[*prompt, *completion[:at]]]), use_cache=False).logits
         logprobs.append(logits[0, -1].log_softmax(-1)[token].item())
     return logprobs
+
+
+def _compare_routes(model, call):
+    recorder = RouteRecorder(model)
+    with torch.no_grad(), recorder.recording(True):
+        model(torch.tensor([call.prompt + call.token_ids[:-1]]), use_cache=False)
+    served, right = (
+        np.sort(routes).tolist() for routes in (call.routed_experts, recorder.routes())
+    )
+    assert served == right, "The routed experts are not those of the forward pass."
 
 
 def _compare(what, served, right):
