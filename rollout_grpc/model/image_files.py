@@ -2,7 +2,14 @@
 
 import io
 
-from PIL import Image, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import (
+    Image,
+    ImageOps,
+    JpegImagePlugin,
+    PngImagePlugin,
+    UnidentifiedImageError,
+    WebPImagePlugin,
+)
 
 from rollout_grpc.core.errors import InvalidRequestError
 
@@ -27,7 +34,7 @@ def decode_images(files: tuple[bytes, ...]) -> list[Image.Image]:
             if room < 0:
                 raise Image.DecompressionBombError(f"It is {image.width} by {image.height}.")
             images.append(_rgb(ImageOps.exif_transpose(image)))
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise InvalidRequestError(
                 f"images[{index}] is not a PNG, JPEG or WebP file. Send the file's own bytes, "
                 "not a path, a URL or base64."

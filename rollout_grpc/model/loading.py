@@ -48,6 +48,8 @@ class Checkpoint:
             raise StartupError(
                 f"{name!r} is an encoder-decoder model, not a causal language model."
             )
+        if not getattr(self.config.get_text_config(decoder=True), "vocab_size", None):
+            raise StartupError(f"{name!r} has no vocabulary, so it is not a language model.")
         self._has_vision = _has_vision(self.config)
         if getattr(self.config, "quantization_config", None):
             raise StartupError(
@@ -59,7 +61,7 @@ class Checkpoint:
         self, dtype: torch.dtype, device: torch.device, **placement: Any
     ) -> PreTrainedModel:
         """`placement` goes to `from_pretrained`, which then decides where the weights lie."""
-        loader = AutoModelForImageTextToText if self._has_vision else AutoModelForCausalLM
+        loader: Any = AutoModelForImageTextToText if self._has_vision else AutoModelForCausalLM
         with self._reading("load the weights of"):
             model: PreTrainedModel
             model, report = loader.from_pretrained(
@@ -90,7 +92,7 @@ class Checkpoint:
                     "The server takes no images, since it cannot use the model's processor "
                     f"(which needs rollout-grpc[vision]): {_one_line(error)}"
                 )
-            template = tokenizer and parts_template(self._source, tokenizer)
+            template = None if tokenizer is None else parts_template(self._source, tokenizer)
         codec = TextCodec(
             tokenizer,
             model_type=self.config.model_type,

@@ -73,11 +73,12 @@ class PortableAttention(CachedAttention):
                 options,
             )
             out[block.rows] = attended.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4)
-        return out.flatten(1, 2)
+        return torch.flatten(out, 1, 2)
 
 
 def _gather(cached: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    return cached.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+    rows = cached.index_select(0, slots.flatten())
+    return rows.view(*slots.shape, *cached.shape[1:]).transpose(1, 2)
 
 
 def _attend(

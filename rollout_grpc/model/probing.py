@@ -4,7 +4,7 @@ A comparison of logits on a few tokens sees no window, chunk or threshold. So th
 what the model asks of its mask, its cache and its attention function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +102,9 @@ def reads_cache_length(model: PreTrainedModel, context: int) -> bool:
     return not torch.equal(near, far)
 
 
-def _logits_on(model: PreTrainedModel, answers: dict[str, object], past: int = 0) -> torch.Tensor:
+def _logits_on(
+    model: PreTrainedModel, answers: Mapping[str, object], past: int = 0
+) -> torch.Tensor:
     """For a few tokens on an empty cache, whose methods give these answers."""
     cache = DynamicCache(config=model.config)
     for method, answer in answers.items():

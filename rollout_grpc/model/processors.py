@@ -32,7 +32,8 @@ def without_video(kind: Any) -> Any:
 
         def __init__(self, *parts: Any, **named: Any) -> None:
             named.pop("video_processor", None)
-            super().__init__(*parts[: len(attributes)], **named)
+            initialise: Any = super().__init__
+            initialise(*parts[: len(attributes)], **named)
 
     return type(kind.__name__, (kind, Base), {})
 

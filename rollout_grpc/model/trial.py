@@ -41,7 +41,8 @@ class Trial:
         generator = torch.Generator().manual_seed(0)
         tokens: list[int] = torch.randint(text.vocab_size, (_SLOTS,), generator=generator).tolist()
         # Some models count positions without their padding token, which can be sampled too.
-        if (padding := getattr(text, "pad_token_id", None)) in range(text.vocab_size):
+        padding = getattr(text, "pad_token_id", None)
+        if isinstance(padding, int) and 0 <= padding < text.vocab_size:
             tokens[14] = padding
         self._tokens = [[tokens[slot] for slot in slots] for slots in _SEQUENCES]
         own = [_own_logits(model, sequence) for sequence in self._tokens]

@@ -89,7 +89,7 @@ class Vision:
     def embeddings(self, images: ImageSet, lora: Lora | None) -> tuple[torch.Tensor, ...]:
         """For each image, one row for each token of its expansion."""
         rows: torch.Tensor = self.decoder_inputs(images, lora)["inputs_embeds"][0]
-        return rows.split([len(expansion.token_ids) for expansion in images.expansions])
+        return torch.split(rows, [len(expansion.token_ids) for expansion in images.expansions])
 
     @contextmanager
     def embedded(self, parts: Sequence[tuple[int, torch.Tensor]]) -> Iterator[None]:

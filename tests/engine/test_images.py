@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from PIL import ExifTags, Image
 
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import ChatMessage
 from rollout_grpc.core.weights import InFlight
+from rollout_grpc.model.image_files import decode_images
 from rollout_grpc.model.lora import Lora, LoraFactors
+from tests.families.manual import run_page
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
 from tests.support.vision import (
@@ -215,3 +218,59 @@ def test_a_forced_flat_runner_serves_text_and_says_why_it_takes_no_images(tmp_pa
     assert call.logprobs == pytest.approx(right, abs=2e-4)
     with pytest.raises(InvalidRequestError, match=r"several dimensions.*--runner native"):
         served.start(served.place, [RED])
+
+
+def _turned():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return file_of(TALL.rotate(90, expand=True), exif=exif)
+
+
+def _see_through(mode):
+    image = Image.new("RGBA", RED.size)
+    image.paste("red", (16, 8, 49, 41))
+    return file_of(image.convert(mode))
+
+
+GREY = Image.new("RGB", (8, 8), (100, 100, 100))
+FILES = {
+    "JPEG": (file_of(GREY, "JPEG"), GREY),
+    "CMYK": (file_of(GREY.convert("CMYK"), "JPEG"), GREY),
+    "WebP": (file_of(RED, "WEBP", lossless=True), RED),
+    "animation": (file_of(RED, "WEBP", lossless=True, save_all=True, append_images=[BLUE]), RED),
+    "rotation": (_turned(), TALL),
+    "palette": (file_of(RED.convert("P")), RED),
+    "grey": (file_of(GREY.convert("L")), GREY),
+    "16 bits": (file_of(Image.new("I;16", GREY.size, 100 * 257)), GREY),
+    "alpha": (_see_through("RGBA"), RED),
+    "alpha in a palette": (_see_through("P"), RED),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_becomes_the_picture_that_a_viewer_shows(name):
+    file, right = FILES[name]
+    (image,) = decode_images((file,))
+    assert (image.mode, image.size, image.tobytes()) == ("RGB", right.size, right.tobytes())
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        (b"", "not a PNG"),
+        (__file__.encode(), "not a path, a URL"),
+        (file_of(RED, "BMP"), "not a PNG"),
+        (file_of(RED)[:80], "damaged"),
+        (file_of(Image.new("1", (8000, 8000))), "64,000,000 pixels together"),
+    ],
+    ids=["empty", "path", "format", "cut", "pixels"],
+)
+def test_a_bad_file_is_refused_by_its_index(flat, file, named):
+    with pytest.raises(InvalidRequestError, match=rf"images\[1\].*{named}"):
+        flat.engine.start("<image><image>", images=(file_of(RED), file))
+
+
+def test_the_manuals_example_runs(flat):
+    names = run_page("images.md", flat.folder)
+    scored = [position.logprob for position in names["scores"].positions]
+    assert scored == pytest.approx(names["group"][0].logprobs, abs=2e-4)

@@ -5,6 +5,7 @@ import torch
 
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import Resumption
+from tests.families.manual import run_page
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_moe
 
@@ -66,3 +67,8 @@ def test_a_resumed_sample_goes_on_from_the_routes_that_were_sent(small):
 def test_a_dense_model_refuses_to_report_routes(engine):
     with pytest.raises(InvalidRequestError, match="no mixture-of-experts"):
         engine.start(PROMPT, **ROUTED)
+
+
+def test_the_manuals_example_runs(moe, tmp_path):
+    names = run_page("models.md", save_checkpoint(moe, tmp_path))
+    assert {len(layers) for layers in names["routes"]} == {moe.config.num_hidden_layers}
