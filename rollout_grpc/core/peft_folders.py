@@ -65,6 +65,7 @@ def read_scales(folder: Path) -> dict[str, float]:
             )
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
+        _check_types(config)
         with safe_open(folder / TENSOR_FILE, "numpy") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
         reason = why_not_plain(config) or next(filter(None, map(_why_no_factor, shapes)), None)
@@ -79,6 +80,20 @@ def read_scales(folder: Path) -> dict[str, float]:
 
 
 _WRONG_VALUES = (ValueError, TypeError, AttributeError, LookupError)
+
+
+def _check_types(config: object) -> None:
+    """Python would take the text "false" for true, and true for the number 1."""
+    if not isinstance(config, dict):
+        raise ValueError(f"{CONFIG_FILE} holds no JSON object.")
+    numbers = {name: config[name] for name in ("r", "lora_alpha") if name in config}
+    for option in ("rank_pattern", "alpha_pattern"):
+        numbers |= {f"{option}[{quoted(p)}]": v for p, v in (config.get(option) or {}).items()}
+    for name, value in numbers.items():
+        if type(value) not in (int, float):
+            raise ValueError(f"{name} is {json.dumps(value):.40}, but must be a number.")
+    if (value := config.get("use_rslora")) not in (True, False, None):
+        raise ValueError(f"use_rslora is {json.dumps(value):.40}, but must be true or false.")
 
 
 def _why_no_factor(name: str) -> str | None:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from rollout_client.weights.merging import module_tensors
 from rollout_client.weights.options import Progress, WeightSource
-from rollout_grpc.core.catalog import Catalog, quoted
+from rollout_grpc.core.catalog import Catalog, first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import ServedTensor
 
@@ -128,11 +128,7 @@ def _safetensors_files(path: Path) -> list[Path]:
     if (single := path / "model.safetensors").is_file():
         return [single]
     if (index := path / "model.safetensors.index.json").is_file():
-        try:
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            return [path / shard for shard in sorted(shards)]
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InvalidRequestError(f"{str(index)!r} is no index of shards: {error!r}") from None
+        return _shards(index)
     if (path / "adapter_config.json").is_file():
         raise InvalidRequestError(
             f"{str(path)!r} holds a PEFT adapter. Give the name to serve it under, as `adapter`."
@@ -140,6 +136,23 @@ def _safetensors_files(path: Path) -> list[Path]:
     if files := sorted(path.glob("*.safetensors")):
         return files
     raise InvalidRequestError(f"{str(path)!r} has no .safetensors file. Save the model as such.")
+
+
+def _shards(index: Path) -> list[Path]:
+    """All are looked for at once, so that a missing one is not found out after gigabytes."""
+    where = repr(str(index))
+    try:
+        content = json.loads(index.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"{where} cannot be read: {error}") from None
+    match content:
+        case {"weight_map": dict(files)} if {type(name) for name in files.values()} == {str}:
+            names = sorted(set(files.values()))
+        case _:
+            raise InvalidRequestError(f"{where} has no weight_map from tensors to file names.")
+    if missing := [name for name in names if not os.path.isfile(index.parent / name)]:
+        raise InvalidRequestError(f"{where} names shards that are missing: {first_few(missing)}.")
+    return [index.parent / name for name in names]
 
 
 def _read_files(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -149,6 +149,23 @@ def test_a_source_that_is_not_weights_is_named(served, tmp_path):
     assert served.commits.version == 0
 
 
+@pytest.mark.parametrize(
+    ("index", "reason"),
+    [
+        ('{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}', "missing: '2.safet"),
+        ('{"weight_map": {"a": "1.safetensors", "b": null}}', "no weight_map"),
+        ('{"weight_map": {}}', "no weight_map"),
+        ("[]", "no weight_map"),
+        ('{"weight_map": {},}', "cannot be read.*line 1"),
+    ],
+)
+def test_a_bad_index_of_shards_is_refused_before_any_is_read(served, tmp_path, index, reason):
+    (tmp_path / "1.safetensors").touch()
+    (tmp_path / "model.safetensors.index.json").write_text(index, "utf-8-sig")
+    with pytest.raises(InvalidRequestError, match=reason):
+        served.client.push_weights(tmp_path)
+
+
 def test_verifying_names_what_differs_in_the_served_dtype():
     trainer = tiny_model()
     with weights_server(tiny_model().bfloat16()) as served:
