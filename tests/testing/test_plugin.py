@@ -20,7 +20,7 @@ def run_tests(pytester, source):
         def pytest_unconfigure(self):
             modules.update(sys.modules)
 
-    result = pytester.runpytest_inprocess("-p", PLUGIN, plugins=[KeepModules()])
+    result = pytester.runpytest_inprocess(plugins=[KeepModules()])
     sys.modules.update(modules)
     return result
 

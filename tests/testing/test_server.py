@@ -15,8 +15,6 @@ from rollout_grpc.core.errors import StartupError
 from tests.support.models import oracle_logprobs, tiny_model
 from tests.support.servers import wait_until
 
-pytest_plugins = ["rollout_client.testing.plugin"]
-
 QUESTION = [{"role": "user", "content": "What is 3 + 4?"}]
 
 
@@ -44,6 +42,17 @@ def test_each_call_gives_a_server_of_its_own(make_rollout_server, folder, chat_m
     assert [server.client.info().max_model_len for server in (first, second)] == [64, 4096]
     texts = [s.client.generate(QUESTION, max_tokens=8, seed=1)[0].text for s in (first, second)]
     assert texts[0] == texts[1] != ""
+
+
+def test_a_server_neither_heeds_nor_changes_the_tests_surroundings(
+    make_rollout_server, chat_model, monkeypatch
+):
+    monkeypatch.setenv("ROLLOUT_TLS_CA", "of/another/server.pem")
+    state = torch.get_rng_state()
+    server = make_rollout_server(chat_model)
+    server.client.generate(QUESTION, max_tokens=2)
+    assert_serves(server, chat_model)
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_model_object_is_copied_and_needs_no_tokenizer(make_rollout_server):
@@ -116,6 +125,8 @@ def test_every_conversation_can_have_the_whole_script(make_rollout_server, folde
         ({"script": ["a", []]}, ValueError, r"script\[1\] has no tokens"),
         ({"per_conversation": True}, ValueError, "there is none"),
         ({"max_model_len": 5000}, StartupError, "4096 positions"),
+        ({"max_model_len": 0}, ValueError, "max_model_len must be at least 2"),
+        ({"kv_cache_tokens": 1e4}, ValueError, "kv_cache_tokens must be a whole number"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(make_rollout_server, folder, options, error, words):

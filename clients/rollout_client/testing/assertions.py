@@ -1,5 +1,7 @@
 """Checks on what a server serves."""
 
+from contextlib import nullcontext
+
 from rollout_client.client import RolloutClient
 from rollout_client.testing.server import RolloutServer
 from rollout_client.weights import WeightSource
@@ -14,7 +16,7 @@ def assert_serves(
     `server` may be an address. `model` is anything that `push_weights` takes.
     """
     __tracebackhide__ = True
-    with RolloutClient(server if isinstance(server, str) else server.address) as client:
+    with RolloutClient(server) if isinstance(server, str) else nullcontext(server.client) as client:
         try:
             served = client.verify_weights(model)
         except WeightMismatchError as error:

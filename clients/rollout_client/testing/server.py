@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, Unpack
 from rollout_client.client import RolloutClient
 from rollout_client.testing.checkpoints import checkpoint_of, no_progress_bars
 from rollout_client.testing.script import Completion, Script
+from rollout_grpc.core.checks import check_count
 from rollout_grpc.core.weights import DType
 
 if TYPE_CHECKING:
@@ -63,6 +64,9 @@ class RolloutServer:
 
         if per_conversation and script is None:
             raise ValueError("per_conversation says how to replay a script, but there is none.")
+        for name, size in (("max_model_len", max_model_len), ("kv_cache_tokens", kv_cache_tokens)):
+            if size is not None:
+                check_count(name, size, low=2)
         self._script = None if script is None else Script(script, per_conversation)
         with contextlib.ExitStack() as stack, no_progress_bars():
             options = EngineOptions(
@@ -76,7 +80,8 @@ class RolloutServer:
             server = EmbeddedServer(options, self._wrap, http=http)
             stack.callback(server.close)
             self.address, self.http_url = server.address, server.http_url
-            self.client = stack.enter_context(RolloutClient(self.address))
+            # The environment's token and certificates are meant for some other server.
+            self.client = stack.enter_context(RolloutClient(self.address, token="", tls=False))
             self._resources = stack.pop_all()
 
     def take_overrun(self) -> str | None:
