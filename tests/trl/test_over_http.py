@@ -115,6 +115,12 @@ def test_a_teacher_at_a_url_must_have_the_students_vocabulary(door, teacher, tmp
         AsyncDistillationTrainer(tiny_model(), args, prompts(), parts.tool_tokenizer()).train()
 
 
+def test_the_students_own_url_is_no_teacher(door, model_folder, tmp_path):
+    args = distilling.config(tmp_path, **over_http(door), teacher_server_urls={"a": door.url})
+    with pytest.raises(PreconditionError, match="student's own server"):
+        AsyncDistillationTrainer(model_folder, args, prompts()).train()
+
+
 def test_a_url_that_is_not_the_servers_own_is_refused(door, teacher, model_folder, tmp_path):
     for url, reason in ((teacher.url, "is another server"), ("http://127.0.0.1:1", "--http-port")):
         args = parts.config(tmp_path, **over_http(door) | {"vllm_server_base_url": url})

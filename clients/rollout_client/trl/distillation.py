@@ -57,7 +57,7 @@ class AsyncDistillationTrainer(DistillationBase):
         }
         for name, url in args._teacher_urls().items():
             target = Target(url=url, timeout=args.vllm_server_timeout)
-            teachers[name] = check_http_teacher(name, target, tokenizer)
+            teachers[name] = check_http_teacher(name, target, student, tokenizer)
         self.rollout_worker.loop_factory = partial(
             DistillationLoop,
             teachers=teachers,

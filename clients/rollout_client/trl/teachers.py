@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,11 +49,7 @@ def start_teachers(
 
 def check_teacher(name: str, server: Server, student: Server, tokenizer: Any) -> Teacher:
     info, who = server.wait(), f"{name!r} ({server.address})"
-    if info.instance_id == student.wait().instance_id:
-        raise PreconditionError(
-            f"The teacher {who} is the student's own server, whose weights every sync replaces. "
-            "Give it a server of its own."
-        )
+    _check_apart(who, info.instance_id, student)
     if info.vocab_size < len(tokenizer):
         raise _refusal(
             who, f"it has {info.vocab_size:,} tokens, and the student {len(tokenizer):,}"
@@ -63,19 +60,31 @@ def check_teacher(name: str, server: Server, student: Server, tokenizer: Any) ->
     return Teacher(server.target(), info.policy_version)
 
 
-def check_http_teacher(name: str, target: Target, tokenizer: Any) -> Teacher:
-    patience = Patience(target.timeout)
+def check_http_teacher(name: str, target: Target, student: Server, tokenizer: Any) -> Teacher:
+    patience, who = Patience(target.timeout), f"{name!r} ({target.url})"
     while True:
         try:
             card = over_http.request(target, "/v1/models")["data"][0]
             break
         except RolloutError as error:
             time.sleep(patience.pause_after(error))
+    instance_id = None
+    with suppress(RolloutError):  # vLLM has this route only in its development mode.
+        instance_id = over_http.request(target, "/server_info").get("instance_id")
+    _check_apart(who, instance_id, student)
     for text in _probes(tokenizer, card.get("max_model_len") or 512):
         payload = {"model": card["id"], "prompt": text, "max_tokens": 1, "return_token_ids": True}
         (choice,) = over_http.request(target, "/v1/completions", payload)["choices"]
-        _compare_encodings(f"{name!r} ({target.url})", tokenizer, text, choice["prompt_token_ids"])
+        _compare_encodings(who, tokenizer, text, choice["prompt_token_ids"])
     return Teacher(target)
+
+
+def _check_apart(who: str, instance_id: str | None, student: Server) -> None:
+    if instance_id == student.wait().instance_id:
+        raise PreconditionError(
+            f"The teacher {who} is the student's own server, whose weights every sync replaces. "
+            "Give it a server of its own."
+        )
 
 
 def _probes(tokenizer: Any, context: int) -> list[str]:
