@@ -1,16 +1,19 @@
 """Real runs of TRL's synchronous trainer."""
 
 import logging
+import time
 
 import pytest
 from peft import LoraConfig
+from transformers import AutoTokenizer
 
 from rollout_client import RolloutClient
 from rollout_client.testing import RolloutServer, tiny_chat_model, tool_call
 from rollout_client.trl import GRPOTrainer
 from rollout_client.trl.batches import grouped
 from rollout_grpc.core.control import SleepLevel
-from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
+from rollout_grpc.core.errors import DeadlineExceededError, InvalidRequestError, PreconditionError
+from rollout_grpc.engine.executor import Executor
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.trl import parts
 from tests.trl.parts import GAP, grpo_config, low_ids, prompts, steps
@@ -91,23 +94,109 @@ def test_an_adapter_that_cannot_travel_is_merged_and_that_is_said_once(
     assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
 
 
-def test_a_tool_runs_between_two_turns(tmp_path):
-    folder = tiny_chat_model(tmp_path / "model")
+def test_a_rollout_func_finds_the_server_awake_for_each_batch_of_a_step(
+    model_folder, address, tmp_path
+):
+    def sample(prompts, trainer):
+        assert trainer.rollout_client.info().sleep_level is SleepLevel.AWAKE
+        group = trainer.rollout_client.generate([5, 6], n=len(prompts), max_tokens=4)
+        batches.append(group)
+        return {
+            "prompt_ids": [[5, 6]] * len(group),
+            "completion_ids": [list(sample.token_ids) for sample in group],
+            "logprobs": [list(sample.logprobs) for sample in group],
+        }
+
+    batches = []
+    two_batches = {"gradient_accumulation_steps": 2, "steps_per_generation": 1, "max_steps": 1}
+    args = grpo_config(tmp_path, rollout_server=address, vllm_enable_sleep_mode=True, **two_batches)
+    GRPOTrainer(model_folder, low_ids, args, prompts(), rollout_func=sample).train()
+    assert len(batches) == 2
+
+
+@pytest.mark.parametrize(("lora", "adapter"), [(False, None), (True, None), (True, "trl-policy")])
+def test_weights_from_elsewhere_end_the_run(lora, adapter, model_folder, address, client, tmp_path):
+    def meddle():
+        source = trainer.model if adapter else tiny_model(seed=1)
+        client.push_weights(source, adapter=adapter, policy_version=50)
+
+    trainer = GRPOTrainer(
+        model_folder,
+        low_ids,
+        grpo_config(tmp_path, rollout_server=address),
+        prompts(),
+        callbacks=[parts.AfterStep(1, meddle)],
+        peft_config=LoraConfig(r=4, target_modules="all-linear") if lora else None,
+    )
+    with pytest.raises(PreconditionError, match=f"version 50 of {adapter or 'the model'}, but"):
+        trainer.train()
+
+
+@pytest.fixture(scope="module")
+def chat_folder(tmp_path_factory):
+    return tiny_chat_model(tmp_path_factory.mktemp("chat"))
+
+
+def scripted_config(folder, server, **changes):
+    one_group = {"num_generations": 2, "per_device_train_batch_size": 2}
+    settings = one_group | {"max_steps": 1, "max_completion_length": 1024}
+    return grpo_config(folder, rollout_server=server.address, **settings | changes)
+
+
+def test_a_tool_runs_between_two_turns(chat_folder, tmp_path):
     script = [tool_call("double", number=21), "It is 42."]
-    with RolloutServer(folder, script=script, per_conversation=True) as server:
-        args = grpo_config(
-            tmp_path,
-            rollout_server=server.address,
-            max_steps=1,
-            max_completion_length=256,
-            num_generations=2,
-            per_device_train_batch_size=2,
-        )
-        trainer = GRPOTrainer(folder, parts.read_the_tool, args, prompts(), tools=[parts.double])
+    with RolloutServer(chat_folder, script=script, per_conversation=True) as server:
+        args, tools = scripted_config(tmp_path, server), [parts.double]
+        trainer = GRPOTrainer(chat_folder, parts.read_the_tool, args, prompts(), tools=tools)
         trainer.train()
     (step,) = steps(trainer)
     assert step["rewards/read_the_tool/mean"] > 10
     assert step[GAP] < 1e-3
+
+
+def test_a_tools_result_that_overflows_the_servers_context_is_dropped(chat_folder, tmp_path):
+    def ramble() -> str:
+        """Says a lot."""
+        return "a" * 512
+
+    def reward(completions, **_):
+        roles.extend([message["role"] for message in turns] for turns in completions)
+        return [0, 1]
+
+    roles, script = [], [tool_call("ramble")] * 2
+    with RolloutServer(chat_folder, script=script, max_model_len=512) as server:
+        args = scripted_config(tmp_path, server)
+        trainer = GRPOTrainer(chat_folder, reward, args, prompts(), tools=[ramble])
+        trainer.train()
+    assert roles == [["assistant"]] * 2
+    assert steps(trainer)[0]["tools/call_frequency"] == 1
+
+
+def test_stop_tokens_of_ones_own_leave_the_end_of_sequence_in_force(chat_folder, tmp_path):
+    def reward(completion_ids, **_):
+        drawn.extend(completion_ids)
+        return [0, 1]
+
+    drawn, end = [], AutoTokenizer.from_pretrained(chat_folder).eos_token_id
+    with RolloutServer(chat_folder, script=[[5, 9, 6], [5, end, 6]]) as server:
+        args = scripted_config(tmp_path, server, generation_kwargs={"stop_token_ids": [9]})
+        GRPOTrainer(chat_folder, reward, args, prompts()).train()
+    assert drawn == [[5, 9], [5, end]]
+
+
+def test_the_timeout_limits_a_standstill_and_not_a_batch(chat_folder, tmp_path, monkeypatch):
+    def slowly(*arguments, execute=Executor.execute):
+        time.sleep(0.05)
+        execute(*arguments)
+
+    monkeypatch.setattr(Executor, "execute", slowly)
+    with RolloutServer(chat_folder, script=[[5] * 50], per_conversation=True) as server:
+        args = scripted_config(tmp_path, server, max_steps=2, vllm_server_timeout=2)
+        callbacks = [parts.AfterStep(1, server.client.pause)]
+        trainer = GRPOTrainer(chat_folder, low_ids, args, prompts(), callbacks=callbacks)
+        with pytest.raises(DeadlineExceededError, match="paused, and has sampled no token for 2 s"):
+            trainer.train()
+    assert trainer.state.global_step == 1
 
 
 def test_weights_that_are_no_numbers_end_the_run_with_the_reason(model_folder, address, tmp_path):

@@ -1,5 +1,6 @@
 """TRL's synchronous GRPO trainer, with a rollout server as its generation engine."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -111,10 +112,14 @@ class GRPOTrainer(GrpoBase):
         sees_images = isinstance(self.processing_class, ProcessorMixin)
         banned = (self.model.config.image_token_id,) if sees_images else ()
         self._batches += 1
-        sampler = Sampler(link.target(), lambda: self._version, f"{self.args.seed}/{self._batches}")
-        return Batch(groups, options, banned).run(sampler, link.tend)
+        seed = f"{self.args.seed}/{self._batches}"
+        # A batch of long completions outlasts TRL's timeout, which is meant for a server's start.
+        sampler = Sampler(link.target(), lambda: self._version, seed, call_seconds=math.inf)
+        return Batch(groups, options, banned).run(sampler, link.watchdog())
 
     def _after_generating(self) -> None:
         # Outside of training no later sync would wake a server that is not ours.
         if self._link is not None and self.args.vllm_enable_sleep_mode and self.is_in_train:
             self._link.ranks.on_main(self._link.sleep)
+            # The next batch needs a sync even if no step comes first, as in an evaluation.
+            self._mark_synced(None)

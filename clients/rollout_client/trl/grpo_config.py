@@ -6,6 +6,7 @@ from typing import Any, cast
 from trl.trainer.grpo_config import GRPOConfig as TrlConfig
 
 from rollout_client import GenerateOptions
+from rollout_client.prompts import as_token_ids
 from rollout_client.trl.config import RolloutArguments, sampling_options
 
 _GENERATION_KWARGS = ("stop", "stop_token_ids")
@@ -60,7 +61,7 @@ class GRPOConfig(RolloutArguments, TrlConfig):
             )
         if self.temperature == 0:
             self._refuse("temperature", "then a group's samples would all be equal. Raise it.")
-        sampling_options(self)
+        self._sampling_options([])
 
     def _server_flags(self) -> list[str]:
         flags = [
@@ -71,8 +72,11 @@ class GRPOConfig(RolloutArguments, TrlConfig):
         return flags + super()._server_flags()
 
     def _sampling_options(self, eos_token_ids: list[int]) -> GenerateOptions:
-        stops = {"stop_token_ids": eos_token_ids} | self._generation_kwargs()
-        return sampling_options(self) | cast(GenerateOptions, stops)
+        given = self._generation_kwargs()
+        more = given.get("stop_token_ids")
+        # As in vLLM, the end of a sequence stops a sample whatever else does.
+        ids = (*eos_token_ids, *(() if more is None else as_token_ids("stop_token_ids", more)))
+        return sampling_options(self) | {"stop_token_ids": ids, "stop": given.get("stop")}
 
     def _generation_kwargs(self) -> dict[str, Any]:
         return cast(dict[str, Any], self.generation_kwargs or {})

@@ -16,10 +16,13 @@ _INFO_SECONDS = 2
 
 
 class PatientClient:
-    def __init__(self, target: Target) -> None:
+    """Bears with an absence for the target's timeout, which is also each call's by default."""
+
+    def __init__(self, target: Target, call_seconds: float | None = None) -> None:
         self._target = target
+        timeout = call_seconds or target.timeout
         self._client = AsyncRolloutClient(
-            target.address, timeout=target.timeout, token=target.token, tls=target.tls
+            target.address, timeout=timeout, token=target.token, tls=target.tls
         )
 
     async def __aenter__(self) -> Self:
@@ -45,8 +48,14 @@ class PatientClient:
 class Sampler(PatientClient):
     """Samples from the policy at `version()`, or at the one that the trainer sends meanwhile."""
 
-    def __init__(self, target: Target, version: Callable[[], int], seed: int | str) -> None:
-        super().__init__(target)
+    def __init__(
+        self,
+        target: Target,
+        version: Callable[[], int],
+        seed: int | str,
+        call_seconds: float | None = None,
+    ) -> None:
+        super().__init__(target, call_seconds)
         self._version = version
         # The version keeps a resumed run from repeating the draws that the first began with.
         self._seeds = random.Random(f"{seed}/{version()}")

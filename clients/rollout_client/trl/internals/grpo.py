@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ require(
             "VLLMGeneration _last_loaded_step _metrics get_server_info is_vllm_available"
         ),
         "GRPOTrainer._generate_single_turn": "generate sync_weights",
+        "GRPOTrainer._tool_call_loop": "colocate llm llm_engine max_model_len model_config",
     },
 )
 require(
@@ -104,6 +106,15 @@ class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
         generated = super()._generate(prompts)
         self._after_generating()
         return generated
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL drops a tool's result that overflows the context, but asks only a colocated vLLM."""
+        loop = grpo_trainer.GRPOTrainer._tool_call_loop
+        if (link := self._link) is None:
+            return loop(self, *args, **kwargs)
+        info = link.ranks.on_main(lambda: link.server.wait())
+        self.vllm_generation.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=info))
+        return rebound(loop, {"colocate": self.vllm_mode})(self, *args, **kwargs)
 
     def _mark_synced(self, step: int | None) -> None:
         self._last_loaded_step = -1 if step is None else step

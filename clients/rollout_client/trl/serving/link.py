@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from rollout_client import RolloutClient
+from rollout_client import RolloutClient, ServerInfo
 from rollout_client.trl.serving.patience import Patience
 from rollout_client.trl.serving.policy import Policy, Tensors
 from rollout_client.trl.serving.ranks import Ranks
@@ -17,6 +17,7 @@ from rollout_client.trl.serving.servers import Servers
 from rollout_client.weights import LoraWeights
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
+    DeadlineExceededError,
     InvalidRequestError,
     PreconditionError,
     RolloutError,
@@ -90,6 +91,7 @@ class ServerLink:
 
     def send(self, version: int) -> None:
         """Returns once the policy is served as `version`."""
+        self.ranks.on_main(lambda: self._check_versions(self.server.wait()))
         patience = Patience(self._timeout)
         while (outcome := self._try_to_send(version, patience)) is not _Outcome.SENT:
             if outcome is _Outcome.MERGE:
@@ -104,20 +106,55 @@ class ServerLink:
         for server in self._servers:
             if server.obituary():
                 server.wait()
-        if self._lacks_our_weights():
+        if self._lacks_our_weights(info := self.server.wait()):
             self.ranks.summon()
+        else:
+            self._check_versions(info)
+
+    def watchdog(self) -> Callable[[], None]:
+        """Like `tend`, for samples with no deadline: it raises once the server stands still."""
+        progress, deadline = ("", 0), 0.0
+
+        def watch() -> None:
+            nonlocal progress, deadline
+            self.tend()
+            info = self.server.wait()
+            if (latest := (info.instance_id, info.counters.generated_tokens)) != progress:
+                progress, deadline = latest, time.monotonic() + self._timeout
+            elif time.monotonic() > deadline:
+                state = "is paused" if info.paused else "is asleep" if info.sleep_level else "runs"
+                raise DeadlineExceededError(
+                    f"The server at {self.server.address} {state}, and has sampled no token for "
+                    f"{self._timeout:g} s, which is vllm_server_timeout."
+                )
+
+        return watch
 
     def sleep(self) -> None:
         with suppress(UnavailableError):  # Then it holds no memory either.
             self.client.sleep(SleepLevel.WEIGHTS)
 
-    def _lacks_our_weights(self) -> bool:
-        info = self.server.wait()
+    def _lacks_our_weights(self, info: ServerInfo) -> bool:
         self._latest_instance = info.instance_id
         return info.instance_id != self._instance or info.needs_weights
 
+    def _check_versions(self, info: ServerInfo) -> None:
+        """No sample would show that the base under our adapter has been replaced."""
+        if self._lacks_our_weights(info):
+            return
+        served = {"": info.policy_version}
+        if not info.replicas:  # Their front door may give an earlier reading of the adapters.
+            served |= {adapter.name: adapter.policy_version for adapter in info.adapters}
+        for name, sent in ({"": 0} | {self.adapter: self._version}).items():
+            if served.get(name, sent) != sent:
+                raise PreconditionError(
+                    f"The server at {self.server.address} has version {served[name]} of "
+                    f"{name or 'the model'}, but this trainer sent {sent}, so something else "
+                    "sends it weights. Give each run a server of its own."
+                )
+
     def _try_to_send(self, version: int, patience: Patience) -> _Outcome:
-        is_new = self.ranks.on_main(self._lacks_our_weights)
+        is_new = self.ranks.on_main(lambda: self._lacks_our_weights(self.server.wait()))
         if not self.adapter:
             outcome = self._push(self._policy.merged(), version, patience)
         else:
