@@ -31,6 +31,12 @@ def initial_model():
     return tiny_model().requires_grad_(False)
 
 
+@functools.cache
+def _initial_weights():
+    """Not those of `initial_model`, which the oracle swaps while another thread may read."""
+    return dict(tiny_model().requires_grad_(False).named_parameters())
+
+
 @functools.lru_cache(32)
 def weights_of(version):
     """A twentieth of each tensor differs from the initial one: enough to show, few for a delta."""
@@ -38,7 +44,7 @@ def weights_of(version):
     share = 0.05 if version else 0
     return {
         name: tensor + 0.5 * (torch.rand(tensor.shape, generator=generator) < share)
-        for name, tensor in initial_model().named_parameters()
+        for name, tensor in _initial_weights().items()
     }
 
 

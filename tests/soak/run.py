@@ -39,6 +39,7 @@ def soak(load):
         RolloutClient(server.address, timeout=60) as client,
     ):
         client.push_weights(plan.adapter_of(0), adapter=plan.ADAPTER, policy_version=0)
+        plan.verify(client)  # It also builds the seeded models, before there are threads.
         began = time.monotonic()
         callers, memory, committed = asyncio.run(_run(load, server, client))
         figures = {"seconds": round(time.monotonic() - began), **callers.counts}

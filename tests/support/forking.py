@@ -114,6 +114,7 @@ def _run(stdin, output, argv, env, cwd):
     os.environ.update(env)
     os.chdir(cwd)
     sys.argv = argv
+    sys.modules.pop(argv[0], None)  # As in a new process, which has not imported it.
     try:
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
     except SystemExit as stop:
