@@ -10,6 +10,7 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -50,6 +51,12 @@ class Checkpoint:
             )
         if not getattr(self.config.get_text_config(decoder=True), "vocab_size", None):
             raise StartupError(f"{name!r} has no vocabulary, so it is not a language model.")
+        if type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            self.config, "is_decoder", True
+        ):
+            raise StartupError(
+                f"{name!r} is an encoder ({self.config.model_type}), not a causal language model."
+            )
         self._has_vision = _has_vision(self.config)
         if getattr(self.config, "quantization_config", None):
             raise StartupError(
