@@ -24,12 +24,13 @@ class Entry:
 
 def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
     everything = (*_SAMPLING, "score", "group-large")
+    batching = "32 256 8" if device == "cpu" else "256 8192 256"
     entries = {
         OURS: Entry("rollout-grpc", "rollout:Rollout", (*everything, *_OURS_ALONE)),
         "ceiling": Entry("matrix products alone", "ceiling:Ceiling", everything),
         "generate": Entry("generate", "transformers_peers:Generate", everything),
         "batching": Entry(
-            "continuous batching", "transformers_peers:ContinuousBatching 32 256 8", _SAMPLING
+            "continuous batching", f"transformers_peers:ContinuousBatching {batching}", _SAMPLING
         ),
         "native": Entry("--runner native", "rollout:Rollout --runner=native", ("group",)),
     }

@@ -1,6 +1,7 @@
 """Runs the contenders in turns on the same fresh jobs, and checks our logprobs."""
 
 import contextlib
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -81,7 +82,7 @@ def _error(oracle: Any, completion: Completion) -> float:
     candidates = [row[mask] for row, mask in zip(logits, completion.masks, strict=False)]
     totals = torch.stack([row.logsumexp(0) for row in candidates or logits])
     expected = logits[range(count), completion.token_ids] - totals
-    return float((expected - torch.tensor(completion.logprobs)).abs().max())
+    return float((expected - torch.tensor(completion.logprobs)).abs().nan_to_num(math.inf).max())
 
 
 def _same_alone(worker: Worker, job: Job, in_batch: list[Completion]) -> list[bool]:

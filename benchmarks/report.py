@@ -22,14 +22,15 @@ def tables(results: Results, entries: Mapping[str, Entry]) -> str:
         for workload, row in results.items()
         if len(row) > 1
     ]
+    engines = [name for name in columns if name != "ceiling"]
     memory = [
-        [workload, *(_peak(row[name]) if name in row else "" for name in columns[:-1])]
+        [workload, *(_peak(row[name]) if name in row else "" for name in engines)]
         for workload, row in results.items()
     ]
     sections = {
         "Tokens per second": _table(["Workload", *titles], speeds),
         "Our speed over theirs, round by round": _table(["Workload", *titles[1:]], ratios),
-        "Peak memory in GB": _table(["Workload", *titles[:-1]], memory),
+        "Peak memory in GB": _table(["Workload", *titles[: len(engines)]], memory),
         "Variants": _table(
             ["Variant", "Tokens per second", "Over the default", "Same bits alone"],
             _variants(results, entries),
