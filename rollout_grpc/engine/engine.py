@@ -25,6 +25,7 @@ from rollout_grpc.engine.policies import BASE, Policies
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.model.runner import Runner
 from rollout_grpc.scheduling.scheduler import Scheduler
+from rollout_grpc.weights.memory import empty_caches
 
 T = TypeVar("T")
 
@@ -102,6 +103,7 @@ class Engine:
         self._commands.run_pending()
         self._set_aside_unread()
         self._apply_changes()
+        self._make_way()
         if self.suspended or self.sleep_level:
             return False
         if plan := self.scheduler.plan(partial(self._may_run, self.paused)):
@@ -210,6 +212,7 @@ class Engine:
         def apply() -> None:
             self.scheduler.reset()
             self._runner.allocate(1)
+            empty_caches("empty_cache")
             self.sleep_level = max(self.sleep_level, level)
             self.suspended |= level is SleepLevel.WEIGHTS
 
@@ -256,6 +259,16 @@ class Engine:
             if since is not None and time.monotonic() - since > READER_PATIENCE_SECONDS:
                 reason = "The caller stopped reading its replies while an update waited for it."
                 self._executor.fail(job, DeadlineExceededError(reason))
+
+    def _make_way(self) -> None:
+        """A job that a change waits for must not wait for the room of one that it holds up."""
+        if not self._changes:
+            return
+        awaited = self._changes[0].waits_for
+        stuck = [j for j in self.scheduler.waiting if awaited(j) and j.outbox.full_since is None]
+        others = [job for job in self.scheduler.running if not awaited(job)]
+        for job in reversed(stuck + others) if stuck else ():
+            self.scheduler.preempt(job)
 
     def _change(
         self, apply: Callable[[], T], in_flight: InFlight, adapter: str | None = None

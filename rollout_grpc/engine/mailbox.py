@@ -37,14 +37,17 @@ class Mailbox:
         self._on_room = on_room
         # Each has one writer, so neither needs a lock.
         self._delivered = self._received = 0
-        self._last_read = time.monotonic()
+        self._last_read = self._filled = time.monotonic()
 
     @property
     def full_since(self) -> float | None:
-        return self._last_read if self._delivered - self._received > CAPACITY else None
+        full = self._delivered - self._received > CAPACITY
+        return max(self._filled, self._last_read) if full else None
 
     def deliver(self, result: Result, numbers: int = 0) -> None:
         numbers += _NUMBERS_PER_PIECE
+        if self.full_since is None:
+            self._filled = time.monotonic()
         self._delivered += numbers
         with contextlib.suppress(RuntimeError):  # The loop has closed, and the caller with it.
             self._loop.call_soon_threadsafe(self._results.put_nowait, (result, numbers))

@@ -143,13 +143,13 @@ class DeviceMemory(Memory):
 
     def release_spares(self) -> None:
         self._spares.clear()
-        _empty_caches("empty_host_cache")
+        empty_caches("empty_host_cache")
 
     def release_all(self) -> None:
         self._replace(lambda tensor: tensor.new_zeros(()).expand(tensor.shape))
         self._released = True
         self.release_spares()
-        _empty_caches("empty_cache")
+        empty_caches("empty_cache")
         _trim_heap()
 
     def restore(self) -> None:
@@ -202,7 +202,7 @@ def room_for(what: str) -> Iterator[None]:
         ) from None
 
 
-def _empty_caches(function: str) -> None:
+def empty_caches(function: str) -> None:
     """Torch keeps freed memory for itself. Where the function lives depends on its version."""
     for device in (torch.cuda, torch.mps):
         if device.is_available():

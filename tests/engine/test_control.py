@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import pytest
@@ -10,7 +11,9 @@ from rollout_grpc.core.errors import (
     PreconditionError,
 )
 from rollout_grpc.core.generation import FinishReason, Resumption
+from rollout_grpc.core.scoring import Scores
 from rollout_grpc.core.weights import InFlight
+from rollout_grpc.engine.mailbox import CAPACITY, Mailbox
 from rollout_grpc.engine.queueing import QueueLimit
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
@@ -151,3 +154,39 @@ def test_the_queue_takes_any_request_while_it_has_room_at_all():
         assert refusal.value.retry_after > 0
         with queue.holding(1, 1, 1 << 30), pytest.raises(OverloadedError), queue.holding(1, 1, 0):
             pass
+
+
+def test_a_caller_falls_behind_when_its_mailbox_fills_and_not_when_it_last_read():
+    async def check():
+        mailbox = Mailbox(lambda: None)
+        await asyncio.sleep(0.02)
+        before = time.monotonic()
+        mailbox.deliver(Scores((), 0), CAPACITY)
+        since = mailbox.full_since
+        mailbox.deliver(Scores((), 0))
+        assert mailbox.full_since == since >= before
+        await mailbox.receive()
+        assert mailbox.full_since is None
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    "room", [{"kv_cache_tokens": 512, "max_sequences": 8}, {"max_sequences": 1}], ids=str
+)
+def test_a_call_that_an_update_waits_for_gets_its_room_back(room, folder, old, new):
+    engine = SteppedEngine(folder, max_step_tokens=128, **room)
+    tokens = [7 * i % 300 for i in range(400)]
+    scoring = engine.start_scoring(tokens)
+    engine.step()
+    scoring.full_since = time.monotonic()
+    sample = engine.start([11 * i % 297 + 3 for i in range(400)], max_tokens=2)
+    engine.step()
+    scoring.full_since = None
+    commit = engine.commit(new)
+    engine.finish()
+    assert commit.done()
+    logprobs = [position.logprob for position in scoring.positions]
+    assert logprobs == pytest.approx(oracle_logprobs(old, tokens[:1], tokens[1:]), abs=1e-4)
+    right = oracle_logprobs(new, sample.prompt, sample.token_ids)
+    assert sample.logprobs == pytest.approx(right, abs=1e-4)
