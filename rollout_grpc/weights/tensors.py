@@ -1,8 +1,4 @@
-"""Tensors as plain bytes.
-
-The work is numpy's wherever it can be: a torch operator would start a second team of OpenMP
-threads, which spin on the cores that the engine is using.
-"""
+"""Tensors as plain bytes."""
 
 import numpy as np
 import torch
