@@ -48,7 +48,7 @@ class Admission:
             first, *others = prompt.keys or prompt.token_ids[:1]
             prompt = prompt._replace(keys=(~first, *others))
 
-        stop_token_ids = frozenset(params.stop_token_ids)
+        stop_token_ids = frozenset(params.stop_token_ids) | self.codec.stop_token_ids(params.stop)
         if not params.ignore_eos:
             stop_token_ids |= self.end_of_sequence_ids
         max_length = length + (params.max_tokens or self.max_model_len)

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest
 
@@ -129,6 +130,23 @@ class TextCodec:
         if stop:
             self._require("a stop string")
         return TextStream(self._decode, stop)
+
+    def stop_token_ids(self, stop: Sequence[str]) -> frozenset[int]:
+        """Of the stop strings that are special tokens, which a sample's text leaves out."""
+        for string in stop:
+            inside = next((token for token in self._special_ids if token in string), None)
+            if inside and string not in self._special_ids:
+                raise InvalidRequestError(
+                    f"The stop string {quoted(string)} holds the special token {quoted(inside)}, "
+                    "which never appears in a sample's text. Stop at that token by itself.",
+                    "stop",
+                )
+        return frozenset(self._special_ids[s] for s in stop if s in self._special_ids)
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return {token.content: number for number, token in added.items() if token.special}
 
     def _require(self, purpose: str) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:

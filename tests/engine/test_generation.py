@@ -167,3 +167,11 @@ def test_a_step_that_raises_fails_only_the_request_that_causes_it(engine, old):
 def test_a_bad_request_is_refused_with_its_cause(engine, prompt, fields, named):
     with pytest.raises(InvalidRequestError, match=named):
         engine.start(prompt, **fields)
+
+
+def test_a_special_token_is_a_stop_string_but_no_part_of_one(engine):
+    special = engine.parts.admission.codec.tokenizer.convert_tokens_to_ids("<|im_start|>")
+    call = engine.generate([1, 2], script=((40, special, 41, 42),), stop=("<|im_start|>",))
+    assert call.token_ids == [40, special]
+    with pytest.raises(InvalidRequestError, match="special token"):
+        engine.start([1, 2], stop=("<|im_start|>user",))
