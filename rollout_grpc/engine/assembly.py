@@ -16,6 +16,7 @@ from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.cache import free_memory
 from rollout_grpc.model.conventions import stated_context
 from rollout_grpc.model.devices import fast_dtype, pick_device
+from rollout_grpc.model.isolation import AdaptersApart
 from rollout_grpc.model.loading import Checkpoint, end_of_sequence_ids
 from rollout_grpc.model.runner import Runner
 from rollout_grpc.model.selection import FLAT, Choice, Wishes, choose_runner
@@ -94,6 +95,8 @@ def assemble(options: EngineOptions, progress: Progress, hooks: Hooks = _ALONE) 
     )
     choice = choose_runner(model, images, wishes, progress)
     runner = hooks.runner(choice.runner)
+    if options.deterministic and runner.batch_invariant and choice.name == FLAT:
+        runner = AdaptersApart(runner)
     room = int(free_memory(device) * _CACHE_SHARE * hooks.memory_share)
     scheduler = _scheduler(runner, choice, room, options, progress)
     capacity = scheduler.pool.capacity

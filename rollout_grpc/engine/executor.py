@@ -11,6 +11,7 @@ from rollout_grpc.engine.policies import Policies
 from rollout_grpc.engine.tally import Tally
 from rollout_grpc.model.runner import Runner
 from rollout_grpc.model.sampling import draw
+from rollout_grpc.model.scoring import score
 from rollout_grpc.scheduling.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
@@ -42,18 +43,20 @@ class Executor:
     def _execute(self, plan: dict[Job, Span]) -> None:
         """If it raises, no job has advanced."""
         samplers = [j for j, span in plan.items() if span.logits and isinstance(j, SampleJob)]
-        others = [j for j, span in plan.items() if not span.logits or isinstance(j, ScoreJob)]
-        jobs = [*samplers, *others]
+        scorers = [j for j, span in plan.items() if span.logits and isinstance(j, ScoreJob)]
+        jobs = [*samplers, *scorers, *(job for job, span in plan.items() if not span.logits)]
         for job in jobs:
             job.context.lora = self._policies[job.namespace].lora
         logits = self._runner.forward([plan[job] for job in jobs], [job.context for job in jobs])
-        sampled, *scored = logits.split([len(samplers), *(plan[job].logits for job in others)])
+        sampled, scored = logits[: len(samplers)], logits[len(samplers) :]
         draws = draw(sampled, [job.draw_request() for job in samplers]) if samplers else []
+        scores = (
+            score(scored, [job.targets(plan[job].logits) for job in scorers]) if scorers else []
+        )
         for sampler, drawn in zip(samplers, draws, strict=True):
             self._advance(sampler, partial(sampler.advance, drawn))
-        for job, rows in zip(others, scored, strict=True):
-            if isinstance(job, ScoreJob) and len(rows):
-                self._advance(job, partial(job.advance, rows))
+        for scorer, positions in zip(scorers, scores, strict=True):
+            self._advance(scorer, partial(scorer.advance, plan[scorer].logits, positions))
 
     def _execute_singly(self, plan: dict[Job, Span]) -> None:
         for job, span in plan.items():

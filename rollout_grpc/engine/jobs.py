@@ -3,8 +3,6 @@
 import time
 from typing import NamedTuple
 
-import torch
-
 from rollout_grpc.core.errors import ConflictError, ServerError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption, Sample
 from rollout_grpc.core.scoring import ScoreRequest, Scores
@@ -14,7 +12,7 @@ from rollout_grpc.model.randomness import uniforms
 from rollout_grpc.model.routing import Routing
 from rollout_grpc.model.runner import Context
 from rollout_grpc.model.sampling import Draw, DrawRequest
-from rollout_grpc.model.scoring import score
+from rollout_grpc.model.scoring import Positions, Targets
 from rollout_grpc.model.text import TextStream
 from rollout_grpc.scheduling.sequence import Sequence
 
@@ -148,14 +146,16 @@ class ScoreJob(_Job):
     def done(self) -> bool:
         return self.logits_from == len(self.token_ids)
 
-    def advance(self, logits: torch.Tensor, policy_version: int) -> None:
-        """Scores the next `len(logits)` positions."""
-        request, first = self.request, self.logits_from + 1
-        targets = self.context.token_ids[first : first + len(logits)]
-        positions = score(logits, targets, request.k, request.temperature)
+    def targets(self, count: int) -> Targets:
+        """The next `count` positions."""
+        first = self.logits_from + 1
+        token_ids = self.context.token_ids[first : first + count]
+        return Targets(token_ids, self.request.k, self.request.temperature)
+
+    def advance(self, count: int, positions: Positions | None, policy_version: int) -> None:
         if positions is None:
-            raise _not_finite(self.logits_from + len(logits) - 1, policy_version)
-        self.logits_from += len(logits)
+            raise _not_finite(self.logits_from + count - 1, policy_version)
+        self.logits_from += count
         self._scores = Scores(positions, policy_version)
 
     def publish(self) -> None:

@@ -1,13 +1,17 @@
 """The steps that sampling and scoring have in common."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from rollout_grpc.core.generation import TopLogprobs
 from rollout_grpc.model.batch import to_device
+
+_BLOCK = 256
 
 
 def column(values: Sequence[float], device: torch.device) -> torch.Tensor:
@@ -38,3 +42,33 @@ def possible(token_ids: list[int], logprobs: list[float], count: int) -> TopLogp
     while count and logprobs[count - 1] == -math.inf:
         count -= 1
     return TopLogprobs(tuple(token_ids[:count]), tuple(logprobs[:count]))
+
+
+def in_blocks(weights: torch.Tensor) -> torch.Tensor:
+    """`[rows, blocks, block]`, filled up with zeros."""
+    if padding := -weights.shape[1] % _BLOCK:
+        weights = functional.pad(weights, (0, padding))
+    return weights.unflatten(1, (-1, _BLOCK))
+
+
+def row_sums(weights: torch.Tensor) -> torch.Tensor:
+    """As a column. torch would split a lone row among its threads, and so round it differently."""
+    return in_blocks(weights).sum(-1).sum(-1, keepdim=True)
+
+
+def most_likely(
+    scores: torch.Tensor, normaliser: torch.Tensor, counts: Sequence[int]
+) -> list[TopLogprobs]:
+    """Each row's own count of them, since a neighbour's would change its cost and its ties."""
+    rows_by_count: dict[int, list[int]] = defaultdict(list)
+    for row, count in enumerate(counts):
+        if count:
+            rows_by_count[min(count, scores.shape[1])].append(row)
+    tops = [TopLogprobs()] * len(counts)
+    for count, rows in rows_by_count.items():
+        chosen = slice(None) if len(rows) == len(scores) else to_device(rows, scores.device)
+        best, token_ids = scores[chosen].topk(count)
+        logprobs = best - normaliser[chosen]
+        for row, ids, values in zip(rows, token_ids.tolist(), logprobs.tolist(), strict=True):
+            tops[row] = possible(ids, values, count)
+    return tops

@@ -4,9 +4,8 @@ import struct
 
 import torch
 import xxhash
-from torch.nn import functional
 
-_BLOCK = 256
+from rollout_grpc.model.logits import in_blocks
 
 
 def uniforms(seed: int, index: int, position: int) -> tuple[float, float]:
@@ -21,13 +20,11 @@ def choose(weights: torch.Tensor, dice: torch.Tensor) -> tuple[torch.Tensor, tor
     `dice` is `[rows, 2]`. One picks a block of columns and the other a column in it, which spares
     a running sum over the whole vocabulary.
     """
-    if padding := -weights.shape[1] % _BLOCK:
-        weights = functional.pad(weights, (0, padding))
-    blocks = weights.unflatten(1, (-1, _BLOCK))
+    blocks = in_blocks(weights)
     totals = blocks.sum(-1)
     block = _invert(totals, dice[:, :1])
     inside = blocks[torch.arange(len(blocks), device=blocks.device), block]
-    return block * _BLOCK + _invert(inside, dice[:, 1:]), totals.sum(-1)
+    return block * blocks.shape[2] + _invert(inside, dice[:, 1:]), totals.sum(-1)
 
 
 def _invert(weights: torch.Tensor, dice: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from rollout_grpc.core.generation import SamplingParams, TopLogprobs
 from rollout_grpc.model.batch import to_device
-from rollout_grpc.model.logits import possible, temper
+from rollout_grpc.model.logits import most_likely, possible, temper
 from rollout_grpc.model.randomness import choose
 from rollout_grpc.model.truncation import shortlist_width, truncate
 
@@ -92,11 +92,7 @@ def _draw_whole(scores: torch.Tensor, requests: Sequence[DrawRequest]) -> Sequen
         if request.forced is not None:
             picks[row] = request.forced
     logprobs = scores.gather(1, picks) - normaliser
-    tops = [TopLogprobs()] * len(requests)
-    if count := max(request.top_logprobs for request in requests):
-        best, token_ids = scores.topk(min(count, scores.shape[1]))
-        rows = zip(token_ids.tolist(), (best - normaliser).tolist(), requests, strict=True)
-        tops = [possible(ids, values, request.top_logprobs) for ids, values, request in rows]
+    tops = most_likely(scores, normaliser, [request.top_logprobs for request in requests])
     return [
         Draw(token, logprob, top, ())
         for (token,), (logprob,), top in zip(picks.tolist(), logprobs.tolist(), tops, strict=True)

@@ -1,27 +1,39 @@
-"""Turns a few rows of logits into the logprobs and ranks of given tokens."""
+"""Turns a step's rows of logits into the logprobs and ranks of given tokens."""
 
 from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 
 from rollout_grpc.core.scoring import ScoredPosition
 from rollout_grpc.model.batch import to_device
-from rollout_grpc.model.logits import possible, temper
+from rollout_grpc.model.logits import most_likely, row_sums, temper
+
+Positions = tuple[ScoredPosition, ...]
 
 
-def score(
-    logits: torch.Tensor, targets: Sequence[int], k: int, temperature: float
-) -> tuple[ScoredPosition, ...] | None:
-    """`None` if any row's logits are not finite. `logits` is overwritten."""
+class Targets(NamedTuple):
+    """One sequence's tokens, each with a row of logits."""
+
+    token_ids: Sequence[int]
+    k: int
+    temperature: float
+
+
+def score(logits: torch.Tensor, sequences: Sequence[Targets]) -> list[Positions | None]:
+    """`None` for a sequence with logits that are not finite. `logits` is overwritten."""
+    rows = [(token, s.k, s.temperature) for s in sequences for token in s.token_ids]
+    token_ids, counts, temperatures = zip(*rows, strict=True)
     scores = logits.float()
-    if not all(temper(scores, [temperature] * len(scores))):
-        return None
-    own = scores.gather(1, to_device(targets, scores.device)[:, None])
+    sound = iter(temper(scores, temperatures))
+    own = scores.gather(1, to_device(token_ids, scores.device)[:, None])
     ranks = (scores > own).sum(-1, dtype=torch.int32) + 1
-    best, token_ids = scores.topk(min(k, scores.shape[1]))
-    normaliser = scores.exp_().sum(-1, keepdim=True).log()
-    columns = ((own - normaliser)[:, 0], ranks, token_ids, best - normaliser)
-    return tuple(
-        ScoredPosition(logprob, rank, possible(ids, logprobs, k))
-        for logprob, rank, ids, logprobs in zip(*(c.tolist() for c in columns), strict=True)
-    )
+    normaliser = row_sums(scores.exp()).log()
+    tops = most_likely(scores, normaliser, counts)
+    positions = map(ScoredPosition, (own - normaliser)[:, 0].tolist(), ranks.tolist(), tops)
+    results: list[Positions | None] = []
+    for sequence in sequences:
+        part = tuple(islice(positions, len(sequence.token_ids)))
+        results.append(None if False in list(islice(sound, len(part))) else part)
+    return results

@@ -8,7 +8,7 @@ import torch
 
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.batch import to_device
-from rollout_grpc.model.logits import column
+from rollout_grpc.model.logits import column, row_sums
 
 _NUCLEUS_WIDTH = 1024
 
@@ -37,10 +37,10 @@ def truncate(
 
     if any(p.top_p < 1 for p in params):
         weights = best.exp().masked_fill_(best < floor, 0)
-        total = weights.sum(-1, keepdim=True)
+        total = row_sums(weights)
         spills = best[:, -1:] >= floor
         if width < vocab_size and spills.any():
-            whole = scores.exp().masked_fill_(scores < floor, 0).sum(-1, keepdim=True)
+            whole = row_sums(scores.exp().masked_fill_(scores < floor, 0))
             total = torch.where(spills, whole, total)
         mass = total * column([p.top_p if p.top_p < 1 else math.inf for p in params], device)
         last = (weights.cumsum(-1) < mass).sum(-1, keepdim=True).clamp_(max=width - 1)

@@ -106,3 +106,19 @@ def test_a_module_that_sees_other_rows_than_the_tokens_fails_aloud():
     rows = {Lora({"kv": LoraFactors(torch.ones(1, 2), torch.ones(2, 1), 1.0)}): torch.tensor([0])}
     with adapted({"kv": layer}, rows, 3), pytest.raises(PreconditionError, match="'kv'"):
         layer(torch.ones(5, 2))
+
+
+@pytest.mark.parametrize("adapter", ["", "a"])
+def test_deterministic_samples_ignore_adapters_among_their_neighbours(adapter, folder, old):
+    trainer = lora_model(old, 1, r=8)
+
+    def run(neighbours):
+        engine = SteppedEngine(folder, deterministic=True, device="cpu", max_step_tokens=64)
+        load(engine, "a", trainer)
+        for index, name in enumerate(neighbours):
+            engine.start([*PROMPT[: 35 + index], *range(40)], max_tokens=12, adapter=name)
+        return engine.generate(PROMPT, max_tokens=12, seed=0, adapter=adapter)
+
+    alone, in_batch = run([]), run(["a", "", "a"])
+    assert (alone.token_ids, alone.logprobs) == (in_batch.token_ids, in_batch.logprobs)
+    assert follows(in_batch, trainer if adapter else old)

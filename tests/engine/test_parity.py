@@ -51,6 +51,9 @@ def test_a_ragged_batch_matches_the_plain_forward_pass(name, portable, tmp_path)
     model = tiny_model(family, **changes)
     engine = SteppedEngine(save_checkpoint(model, tmp_path), portable=portable, max_step_tokens=37)
     assert not [line for line in engine.lines if "do not reproduce" in line]
+    fusable = not portable and family != "gpt2" and "hidden_act" not in changes
+    description = engine.parts.description
+    assert ("fused layers" in description) == (fusable and " on cpu," in description)
     for call in ragged_calls(engine):
         right = oracle_logprobs(model, call.prompt, call.token_ids)
         assert call.logprobs == pytest.approx(right, abs=1e-4)
@@ -80,7 +83,7 @@ def test_sixteen_bits_err_no_more_than_the_model_itself(dtype, portable, tmp_pat
 def test_deterministic_samples_are_the_same_bits_alone_and_in_a_batch(name, portable, tmp_path):
     family, changes = MODELS[name]
     folder = save_checkpoint(tiny_model(family, **changes), tmp_path)
-    options = {"deterministic": True, "portable": portable}
+    options = {"deterministic": True, "portable": portable, "device": "cpu"}
     for seed, call in enumerate(ragged_calls(SteppedEngine(folder, max_step_tokens=37, **options))):
         alone = SteppedEngine(folder, **options).generate(
             call.prompt, max_tokens=len(call.token_ids), seed=seed

@@ -44,7 +44,7 @@ static int64_t list_visits(const Attention *a, const Batch *batch, Tile tile, Vi
     }
     for (int64_t position = from; position <= to; position++) {
         Visit visit = {-1, 0};
-        int32_t lanes = (1 << tile.heads) - 1;
+        uint32_t lanes = (1u << tile.heads) - 1;
         for (int r = 0; r < tile.rows; r++, lanes <<= tile.heads) {
             if (position < first[r] || position > last[r]) continue;
             if (slots[r][position] != visit.slot) {
