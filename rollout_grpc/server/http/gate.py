@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import PermissionDeniedError, UnavailableError
 from rollout_grpc.server.access import Access
-from rollout_grpc.server.http.failures import Failure
+from rollout_grpc.server.http.failures import Failure, Refusal
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
@@ -49,6 +49,9 @@ class Gate:
     def admit(self, path: str, headers: Mapping[str, str]) -> None:
         """The checks that every request passes before its body is read."""
         if path == HEALTH_PATH:
+            # Anyone may ask, and bodies count against the memory that all requests share.
+            if headers.get("content-length", "0") != "0" or "transfer-encoding" in headers:
+                raise Refusal(f"{HEALTH_PATH} takes no body.")
             return
         # Browsers mark what a page makes them send, and a page cannot remove the marks.
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":

@@ -8,10 +8,11 @@ import httpx
 import pytest
 import trustme
 
+from rollout_client import InvalidRequestError, RolloutClient
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.http.gate import Gate
 from rollout_grpc.server.metrics import Metrics
-from tests.support.http import http_client
+from tests.support.http import http_client, raw_request
 from tests.support.servers import running_server
 
 READ, WRITE = "read-5f2a", "write-91c7"
@@ -154,3 +155,14 @@ def test_a_body_that_a_form_could_send_is_refused(door, kind):
 )
 def test_the_operators_own_names_address_bar_and_node_get_through(door, headers):
     assert door.http.get("/v1/models", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize("header", ["Content-Length: 1000000", "Transfer-Encoding: chunked"])
+def test_the_open_route_waits_for_no_body(door, header):
+    with raw_request(door.url, "/health", headers=[header]) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_the_grpc_client_is_told_that_this_is_the_http_port(door):
+    with RolloutClient(door.url) as client, pytest.raises(InvalidRequestError, match="HTTP port"):
+        client.info()
