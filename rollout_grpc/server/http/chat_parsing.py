@@ -6,6 +6,7 @@ import inspect
 import json
 import secrets
 from functools import partial
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,9 @@ class MessageParser:
         self._text = ""
         self._understood: list[str] = []
         self._unclosed: list[str] = []
-        self._held_space: str | None = None
+        # A sample that continues a message does not begin its text, so its first space counts.
+        begun = takewhile(lambda e: e["type"] == "region_chunk", self._parser.initial_events[::-1])
+        self._held_space = "" if any(event["text"].strip() for event in begun) else None
 
     def delta(self, sample: Sample) -> Json:
         delta: Json = {}

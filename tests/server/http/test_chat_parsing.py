@@ -68,6 +68,15 @@ def test_a_qwen_without_a_response_template_gets_transformers_own(without_templa
         assert ask(http, **TOOLS) == ("I will ask.", "Hm, so.", [CALLED], "tool_calls")
 
 
+def test_a_continued_message_keeps_the_space_before_its_next_word(without_template):
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "It is"}]
+    model = tiny_model("qwen3")
+    server = RolloutServer(model, tokenizer=without_template, script=[" 7."] * 4, http=True)
+    with server, http_client(server.http_url) as http:
+        assert ask(http, **TOOLS, messages=chat, continue_final_message=True)[0] == " 7."
+        assert ask(http, **TOOLS)[0] == "7."
+
+
 def test_tools_are_refused_where_calls_could_not_be_read(without_template):
     server = RolloutServer(tiny_model(), tokenizer=without_template, http=True)
     with server, http_client(server.http_url) as http:
