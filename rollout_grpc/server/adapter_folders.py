@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +18,7 @@ from rollout_grpc.core.weights import (
     TensorSpec,
     WeightUpdate,
 )
+from rollout_grpc.server.own_thread import on_own_thread
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.updates import Weights
@@ -26,9 +26,9 @@ if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
 
 async def load_adapter_folder(weights: Weights, name: str, folder: Path) -> WeightUpdate:
     """Opens only the folder's configuration and its tensor file."""
-    adapter = AdapterSpec.of(name, await asyncio.to_thread(read_scales, folder))
+    adapter = AdapterSpec.of(name, await on_own_thread(read_scales, folder))
     try:
-        with await asyncio.to_thread(safe_open, folder / TENSOR_FILE, "pt") as file:
+        with await on_own_thread(safe_open, folder / TENSOR_FILE, "pt") as file:
             specs = tuple(
                 TensorSpec(key, DType.FLOAT32, tuple(file.get_slice(key).get_shape()))
                 for key in file.offset_keys()
@@ -39,7 +39,7 @@ async def load_adapter_folder(weights: Weights, name: str, folder: Path) -> Weig
 
             async with weights.begin(Manifest(tensors=specs, adapter=adapter)) as update:
                 for index, spec in enumerate(specs):
-                    data = await asyncio.to_thread(read, spec.name)
+                    data = await on_own_thread(read, spec.name)
                     await update.write(Batch(chunks=(Chunk(index, 0, data),)))
                 return await update.commit()
     except (FileNotFoundError, SafetensorError) as error:

@@ -9,11 +9,19 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from rollout_grpc.core.errors import ConflictError, CorruptUpdateError, InvalidRequestError
-from rollout_grpc.core.weights import Batch, WeightUpdate
+from rollout_grpc.core.weights import MAX_TENSORS, Batch, Manifest, WeightUpdate
+from rollout_grpc.server.own_thread import on_own_thread
 from rollout_grpc.v1 import rollout_pb2 as pb
-from rollout_grpc.wire.chunks import batch_from_message, chunk_from_message, parse_request
+from rollout_grpc.wire.bulk import check_parts
+from rollout_grpc.wire.chunks import (
+    MAX_BATCH_ENTRIES,
+    batch_from_message,
+    chunk_from_message,
+    parse_request,
+)
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER, Ring
 from rollout_grpc.wire.weights import (
     manifest_from_message,
@@ -46,13 +54,10 @@ class WeightMethods:
         self, requests: AsyncIterator[bytes], context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.StreamWeightsResponse:
         requests = aiter(requests)
-        first, _ = parse_request(await _next_message(requests) or b"")
-        if not first.HasField("manifest"):
-            raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
-        manifest = await asyncio.to_thread(manifest_from_message, first.manifest)
+        manifest, wants_ring = await on_own_thread(_manifest, await _next_message(requests) or b"")
         async with (
             self._backend.weights.begin(manifest) as update,
-            _shared_memory(first.manifest.want_shared_memory) as ring,
+            _shared_memory(wants_ring) as ring,
         ):
             await context.send_initial_metadata([(RESPONSE_HEADER, ring.name if ring else "")])
             return update_to_message(await _receive(requests, update, ring))
@@ -65,6 +70,20 @@ class WeightMethods:
         )
         for message in served_weights_to_messages(weights):
             yield message
+
+
+def _manifest(raw: bytes) -> tuple[Manifest, bool]:
+    """Also gives whether the sender wants shared memory."""
+    first, _ = _parse(raw, MAX_TENSORS)
+    if not first.HasField("manifest"):
+        raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
+    return manifest_from_message(first.manifest), first.manifest.want_shared_memory
+
+
+def _parse(raw: bytes, most: int) -> tuple[pb.StreamWeightsRequest, memoryview | None]:
+    with contextlib.suppress(DecodeError):  # The parser stops there too, and names the fault.
+        check_parts(raw, pb.StreamWeightsRequest.DESCRIPTOR, most)
+    return parse_request(raw)
 
 
 async def _next_message(requests: AsyncIterator[bytes]) -> bytes | None:
@@ -90,7 +109,7 @@ async def _receive(
                 await staging
             elif ring:
                 ring.unlink()  # A sender that could attach has done so by now.
-            request, data = parse_request(raw)
+            request, data = _parse(raw, MAX_BATCH_ENTRIES)
             if request.HasField("commit"):
                 return replace(await update.commit(), shared_memory=used_ring)
             used_ring |= request.batch.HasField("slot")
@@ -128,7 +147,7 @@ async def _shared_memory(wanted: bool) -> AsyncIterator[Ring | None]:
     if not wanted:
         yield None
         return
-    creation = asyncio.get_running_loop().run_in_executor(None, Ring.create)
+    creation = on_own_thread(Ring.create)
     try:
         yield await asyncio.shield(creation)
     except BaseException:

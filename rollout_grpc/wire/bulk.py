@@ -1,5 +1,7 @@
 """Measures a large message before it is parsed, since two bytes of it can become fifty."""
 
+import functools
+from collections import Counter
 from collections.abc import Iterator
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -27,7 +29,21 @@ def check_bulk(raw: bytes, kind: Descriptor) -> None:
             limits.check_limit(name, count, _MAX_ENTRIES, "or more entries", "Shorten it.")
 
 
-def _entries(raw: memoryview, kind: Descriptor) -> Iterator[tuple[FieldDescriptor | None, int]]:
+def check_parts(raw: bytes, kind: Descriptor, most: int) -> None:
+    """Bounds how often each field occurs. It skips the innermost messages, to stay quick."""
+    if len(raw) <= _SMALL_BYTES:
+        return
+    counts: Counter[str] = Counter()
+    for field, _ in _entries(memoryview(raw), kind, innermost=False):
+        name = field.name if field else kind.name
+        counts[name] += 1
+        if counts[name] > most:
+            limits.check_limit(name, counts[name], most, "or more entries", "Split it.")
+
+
+def _entries(
+    raw: memoryview, kind: Descriptor, *, innermost: bool = True
+) -> Iterator[tuple[FieldDescriptor | None, int]]:
     """Each occurrence of a field, at any depth, with the size of its content."""
     at = 0
     while at < len(raw):
@@ -42,9 +58,15 @@ def _entries(raw: memoryview, kind: Descriptor) -> Iterator[tuple[FieldDescripto
         else:
             raise DecodeError(f"A field has the wire type {form}.")
         yield field, size
-        if form == _DELIMITED and field and field.message_type:
-            yield from _entries(raw[at : at + size], field.message_type)
+        inner = field.message_type if field and form == _DELIMITED else None
+        if inner and (innermost or _holds_messages(inner)):
+            yield from _entries(raw[at : at + size], inner, innermost=innermost)
         at += size
+
+
+@functools.cache
+def _holds_messages(kind: Descriptor) -> bool:
+    return any(field.message_type for field in kind.fields)
 
 
 def _varint(raw: memoryview, at: int) -> tuple[int, int]:

@@ -65,8 +65,21 @@ def test_a_bad_stream_gets_its_status_and_changes_nothing(served, parts, code, r
 
 def test_a_manifest_of_too_many_entries_is_refused_before_they_are_read(served):
     manifest = pb.WeightManifest.FromString(b"\x12\x00" * (MAX_TENSORS + 1))
-    with pytest.raises(grpc.RpcError, match="524,289 tensors, but may declare 524,288"):
+    with pytest.raises(grpc.RpcError, match=r"tensors .* 524,289 or more .* is 524,288"):
         served.send([Request(manifest=manifest)])
+    batch = pb.WeightBatch.FromString(b"\x22\x00" * (1 << 20))
+    with pytest.raises(grpc.RpcError, match=r"chunks .* 4,097 or more .* is 4,096"):
+        served.send([MANIFEST, Request(batch=batch)])
+
+
+def test_the_last_256_commits_are_remembered(served):
+    def send(update_id):
+        manifest = {"tensors": [NORM], "partial": True, "update_id": str(update_id)}
+        return served.send([Request(manifest=manifest), CHUNK, COMMIT]).policy_version
+
+    first, second, *_, last = map(send, range(257))
+    assert (second, send(1)) == (first + 1, first + 1)
+    assert send(0) == last + 1
 
 
 def test_plain_chunks_and_batches_mix(served):

@@ -1,6 +1,5 @@
 """vLLM's routes for changing what the server does."""
 
-import asyncio
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,6 +15,7 @@ from rollout_grpc.server.http.bodies import AbortBody, AdapterFolder, AdapterNam
 from rollout_grpc.server.http.failures import Refusal
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.served import Provided
+from rollout_grpc.server.own_thread import on_own_thread
 
 _ADAPTER_FILES = CONFIG_FILE, TENSOR_FILE
 
@@ -70,7 +70,7 @@ async def load_lora_adapter(body: AdapterFolder, served: Provided) -> Json:
         )
     if body.lora_name.rstrip("/") == served.facts.model.rstrip("/"):
         raise Refusal("lora_name is the served model's own name. Take another.", field="lora_name")
-    folder = await asyncio.to_thread(_confined, served.adapter_root, body.lora_path)
+    folder = await on_own_thread(_confined, served.adapter_root, body.lora_path)
     update = await load_adapter_folder(served.backend.weights, body.lora_name, folder)
     return {"lora_name": body.lora_name, "policy_version": update.policy_version}
 
