@@ -1,15 +1,17 @@
 """One HTTP request as calls to the backend, and their results as one stream."""
 
 import asyncio
+import contextlib
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.checks import check_token_ids
+from rollout_grpc.core.errors import InvalidRequestError, OverloadedError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Sample
 from rollout_grpc.core.limits import MAX_SAMPLES
 from rollout_grpc.core.scoring import ScoredPosition, ScoreRequest
@@ -17,6 +19,7 @@ from rollout_grpc.server.http.bodies import Addressed, Sampling
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.served import Served
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 MAX_HELD_LOGPROBS = 1 << 22
@@ -53,6 +56,7 @@ class Call:
         self._completion_tokens = 0
         self._versions: set[int] = set()
         self._score_versions: set[int] = set()
+        self._turns = _Turns()
 
     def head(self, kind: str) -> Json:
         """The fields that every reply and every chunk has."""
@@ -110,6 +114,8 @@ class Call:
         prompt, first = request.prompt_token_ids, number * request.n
         scores = () if score_k is None else await self._score(request, score_k)
         if only_scores:
+            # The engine has not seen a prompt of one token, which has nothing to score.
+            check_token_ids("prompt", prompt, self._served.facts.vocab_size)
             empty = Sample(
                 finish_reason=FinishReason.LENGTH,
                 prompt_tokens=len(prompt),
@@ -118,7 +124,7 @@ class Call:
             for index in range(request.n):
                 yield Piece(first + index, empty, prompt, scores)
             return
-        async with aclosing(self._served.backend.generate(request)) as samples:
+        async with aclosing(self._turns.take(self._served.backend.generate, request)) as samples:
             async for sample in samples:
                 yield Piece(first + sample.index, sample, prompt, scores)
 
@@ -134,7 +140,7 @@ class Call:
             adapter=request.adapter,
             request_id=request.request_id,
         )
-        async with aclosing(self._served.backend.score(scoring)) as parts:
+        async with aclosing(self._turns.take(self._served.backend.score, scoring)) as parts:
             async for part in parts:
                 positions += part.positions
                 self._score_versions.add(part.policy_version)
@@ -147,6 +153,38 @@ class Call:
             self._prompt_tokens[prompt] = sample.prompt_tokens
             cached = sample.cached_prompt_tokens
             self._cached_tokens[prompt] = min(self._cached_tokens.get(prompt, cached), cached)
+
+
+class _Turns:
+    """A request's first call decides whether it is taken. The others then wait for room.
+
+    Otherwise many prompts could fill the queue by themselves, and be refused at every try.
+    """
+
+    def __init__(self) -> None:
+        self._begun = False
+        self._ended = asyncio.Semaphore(0)
+
+    async def take(
+        self, call: Callable[[R], AsyncGenerator[T, None]], request: R
+    ) -> AsyncGenerator[T, None]:
+        may_wait, self._begun = self._begun, True
+        while True:
+            try:
+                async with aclosing(call(request)) as results:
+                    async for result in results:
+                        may_wait = False
+                        yield result
+            except OverloadedError as full:
+                if not may_wait:
+                    raise
+                seconds = full.retry_after or 1
+            else:
+                self._ended.release()
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._ended.acquire()
 
 
 def check_choices(prompts: int, n: int) -> None:

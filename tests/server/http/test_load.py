@@ -1,7 +1,9 @@
 """Clients that leave, stand still or send too much, and a server that is full or stopping."""
 
+import contextlib
 import json
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -11,6 +13,7 @@ from rollout_client import ServerError
 from rollout_client.testing import RolloutServer
 from rollout_grpc.core.limits import MAX_MESSAGE_BYTES
 from rollout_grpc.engine.local import LocalBackend
+from rollout_grpc.model.text import TextCodec
 from rollout_grpc.server.http import calls, exchange
 from tests.support.http import Door, http_client, http_server, raw_request
 from tests.support.servers import wait_until
@@ -131,6 +134,38 @@ def test_a_failure_is_a_500_or_the_last_event_of_a_stream(near, monkeypatch, err
     first, last = events(near.http.post("/v1/completions", json=body | {"stream": True}))
     assert json.loads(first)["choices"]
     assert "It broke." in json.loads(last)["error"]["message"]
+
+
+@pytest.mark.parametrize("more", [{}, {"echo": True, "logprobs": 0}])
+def test_a_request_with_more_prompts_than_the_queue_holds_is_served(chat_folder, more):
+    body = {"prompt": [[token, 1] for token in range(20)], "seed": 1, "max_tokens": 3} | more
+    with http_server(chat_folder, "--max-queued-sequences", "2") as door:
+        choices = door.post("/v1/completions", **body)["choices"]
+        (last,) = door.post("/v1/completions", **body | {"prompt": [19, 1]})["choices"]
+        assert [choice["index"] for choice in choices] == list(range(20))
+        assert choices[-1]["text"] == last["text"]
+
+        with raw_request(door.url, "/v1/completions", encoded(WAITING | {"n": 2})):
+            door.wait_for_load(2)
+            assert door.http.post("/v1/completions", json=body).status_code == 503
+
+
+def test_an_update_does_not_wait_behind_prompts_that_are_being_read(near, chat_model, monkeypatch):
+    reading, done = threading.Event(), threading.Event()
+
+    def slow(codec, request):
+        reading.set()
+        done.wait(60)
+        return (1,)
+
+    monkeypatch.setattr(TextCodec, "encode", slow)
+    with contextlib.ExitStack() as stack:
+        stack.callback(done.set)
+        for _ in range(33):  # One more than the loop's pool can have threads.
+            stack.enter_context(raw_request(near.url, "/v1/completions", b'{"prompt": "a"}'))
+        assert reading.wait(20)
+        assert near.http.get("/health").status_code == 200
+        assert near.grpc.push_weights(chat_model, policy_version=0, timeout=10).policy_version == 0
 
 
 def test_a_full_server_is_retried_and_a_stopping_one_drains(chat_folder):
