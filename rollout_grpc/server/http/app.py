@@ -1,18 +1,17 @@
 """The routes of the HTTP door, and the token that each of them needs."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn
 
-import pydantic_core
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from rollout_grpc.core.catalog import quoted
-from rollout_grpc.server.http import chat, completions, describing, steering
+from rollout_grpc.server.http import chat, completions, describing, json_bodies, steering
+from rollout_grpc.server.http.bodies import unsupported
 from rollout_grpc.server.http.failures import Refusal
 from rollout_grpc.server.http.gate import HEALTH_PATH, Gate
 from rollout_grpc.server.http.served import Provider
@@ -47,7 +46,6 @@ _WRITING: _Routes = {
     "POST /update_weights": steering.nccl,
     "POST /finish_weight_update": steering.nccl,
 }
-_INLINE_BYTES = 64 << 10
 
 
 def make_app(gate: Gate, metrics: Metrics, adapter_root: Path | None) -> FastAPI:
@@ -78,33 +76,38 @@ class _Route(APIRoute):
         async def checked(request: Request) -> Response:
             if writes:
                 request.app.state.provider.gate.admit_writer(request.headers)
-            return await handle(await _Parsed.of(request))
+            request = await _Parsed.of(request)
+            if writes and self.endpoint is not steering.nccl:
+                self._refuse_stray_options(request, await request.json())
+            return await handle(request)
 
         return checked
 
+    def _refuse_stray_options(self, request: Request, body: Any) -> None:
+        """FastAPI would pass over them, and a pause that is told to keep samples would end them."""
+        known = [parameter.alias for parameter in self.dependant.query_params]
+        way_out = f"This route takes {', '.join(known)} in its query." if known else "Leave it out."
+        stray = [name for name in request.query_params if name not in known]
+        if body and not self.body_field:
+            stray += body if isinstance(body, dict) else ["body"]
+        if stray:
+            raise unsupported(stray[0], way_out)
+
 
 class _Parsed(Request):
-    """Python's JSON parser lets through NaN and halves of surrogate pairs, and this one not."""
+    """Gives FastAPI the body as we have parsed it."""
 
     @classmethod
     async def of(cls, request: Request) -> Request:
         parsed = cls(request.scope, request.receive)
         if body := await parsed.body():
-            inline = len(body) <= _INLINE_BYTES
-            parsed._value = _parse(body) if inline else await asyncio.to_thread(_parse, body)
+            parsed._value = await json_bodies.parse(body)
         return parsed
 
     _value: Any = None
 
     async def json(self) -> Any:
         return self._value
-
-
-def _parse(body: bytes) -> Any:
-    try:
-        return pydantic_core.from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise Refusal(f"The body is not valid JSON: {error}.") from None
 
 
 async def _refuse_body(request: Request, error: Any) -> NoReturn:

@@ -22,9 +22,8 @@ _UNCONSTRAINED = "This server does not constrain what the model writes."
 async def chat(body: ChatBody, served: Provided) -> Response:
     """OpenAI's chat completions, with vLLM's extensions."""
     _check(body)
-    codec = served.backend.codec
     (prompt, images), choices = await asyncio.to_thread(
-        lambda: (chat_prompt.render(body, codec), _ChatChoices(served, body))
+        lambda: (chat_prompt.render(body, served), _ChatChoices(served, body))
     )
     if images and body.prompt_logprobs is not None:
         raise unsupported("prompt_logprobs", "With images, score over gRPC.")

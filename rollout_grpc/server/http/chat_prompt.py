@@ -7,20 +7,18 @@ import inspect
 import json
 from typing import TYPE_CHECKING, Any
 
-from rollout_grpc.core.limits import MAX_MESSAGES
+from rollout_grpc.core.limits import MAX_MESSAGES, MAX_TEXT_CHARACTERS, check_limit
 from rollout_grpc.server.http.bodies import ChatBody, Message, ToolCall, unsupported
 from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http.served import Served
 
 if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
     from rollout_grpc.model.text import TextCodec
 
 
-def render(body: ChatBody, codec: TextCodec) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
-    if len(body.messages) > MAX_MESSAGES:
-        raise Refusal(
-            f"There are {len(body.messages):,} messages, but the limit is {MAX_MESSAGES:,}.",
-            field="messages",
-        )
+def render(body: ChatBody, served: Served) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
+    _check_size(body, served)
+    codec = served.backend.codec
     images: list[bytes] = []
     chat = [_message(each, f"messages[{at}]", images) for at, each in enumerate(body.messages)]
     options = _template_variables(body, codec)
@@ -31,6 +29,26 @@ def render(body: ChatBody, codec: TextCodec) -> tuple[tuple[int, ...], tuple[byt
     if body.add_generation_prompt is not None:
         options["add_generation_prompt"] = body.add_generation_prompt
     return codec.encode_chat(chat, **options), tuple(images)
+
+
+def _check_size(body: ChatBody, served: Served) -> None:
+    check_limit("messages", len(body.messages), MAX_MESSAGES, "entries", "Send fewer.")
+    contents = [message.content or "" for message in body.messages]
+    texts = [c if isinstance(c, str) else [part.text for part in c] for c in contents]
+    others = [message.model_dump(exclude={"content"}) for message in body.messages]
+    characters = _characters([texts, others, body.tools, body.chat_template_kwargs])
+    check_limit("messages", characters, MAX_TEXT_CHARACTERS, "characters", "Send less.")
+    # Not the others: a template may leave them out, as it does the reasoning of earlier turns.
+    served.check_fits("messages", _characters(texts))
+
+
+def _characters(value: object) -> int:
+    """Of all the strings in a JSON value."""
+    if isinstance(value, dict):
+        return sum(map(len, value)) + _characters(list(value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _template_variables(body: ChatBody, codec: TextCodec) -> dict[str, Any]:

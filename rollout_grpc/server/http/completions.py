@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Response
 
 from rollout_grpc.core.generation import GenerateRequest
+from rollout_grpc.core.limits import MAX_TEXT_CHARACTERS, check_limit
 from rollout_grpc.server.http import logprobs, replies
 from rollout_grpc.server.http.bodies import CompletionBody, TokensBody, unsupported
 from rollout_grpc.server.http.calls import Call, Piece, check_choices
@@ -23,6 +24,8 @@ async def complete(body: CompletionBody, served: Provided) -> Response:
     given: list[Any] = list(body.prompt) if batched else [body.prompt]
     check_choices(len(given), body.n)
     if isinstance(given[0], str):
+        characters = sum(map(len, given))
+        check_limit("prompt", characters, MAX_TEXT_CHARACTERS, "characters", "Send less.")
         prompts = await asyncio.to_thread(lambda: [_encode(served, body, text) for text in given])
     else:
         prompts = [tuple(prompt) for prompt in given]
@@ -66,6 +69,7 @@ async def generate_from_tokens(body: TokensBody, served: Provided) -> Response:
 
 
 def _encode(served: Served, body: CompletionBody, text: str) -> tuple[int, ...]:
+    served.check_fits("prompt", len(text))
     codec, request = served.backend.codec, GenerateRequest(prompt=text)
     if body.add_special_tokens or codec.tokenizer is None:
         return codec.encode(request)

@@ -6,6 +6,9 @@ import random
 
 import pytest
 
+from rollout_grpc.core.limits import MAX_MESSAGES, MAX_TEXT_CHARACTERS
+from rollout_grpc.server.http import json_bodies
+
 PNG = "data:image/png;base64,iVBORw0KGgo="
 SAMPLING = {
     **{"n": 1, "max_tokens": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.0},
@@ -89,6 +92,50 @@ def test_a_body_that_is_no_json_object_is_a_400(door, content):
     reply = door.http.post("/v1/completions", content=content, headers=headers)
     check(reply)
     assert (reply.status_code, "body" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("entry", "limit", "unit"),
+    [
+        (b"{}", json_bodies.MAX_CONTAINERS, "lists and objects"),
+        (b'"\\\\"', json_bodies.MAX_STRINGS, "strings"),
+        (b"1", json_bodies.MAX_VALUES, "values"),
+    ],
+)
+def test_a_body_that_would_swell_is_refused_before_it_is_parsed(door, entry, limit, unit):
+    content = b'{"prompt": [%s not JSON' % ((entry + b",") * limit)
+    headers = {"Content-Type": "application/json"}
+    reply = door.http.post("/v1/completions", content=content, headers=headers)
+    assert (reply.status_code, f"{unit}, but the limit is {limit:,}" in reply.text) == (400, True)
+
+
+def test_what_stands_inside_a_string_is_not_counted(door):
+    text = '\\"[{,' * json_bodies.MAX_STRINGS
+    assert door.post("/v1/completions", prompt="a", max_tokens=1, user=text)["choices"]
+
+
+def test_text_that_is_far_too_long_is_refused_before_it_is_tokenised(door):
+    def chat(content="a", **fields):
+        return {"messages": [{"role": "user", "content": content} | fields]}
+
+    long, half = "a" * 10**6, "a" * (MAX_TEXT_CHARACTERS // 2 + 1)
+    too_much = f"the limit is {MAX_TEXT_CHARACTERS:,}"
+    for body, reason in [
+        ({"prompt": long}, "1,000,000 characters"),
+        ({"prompt": [half, half]}, too_much),
+        (chat(long), "1,000,000 characters"),
+        (chat([{"type": "text", "text": long}]), "1,000,000 characters"),
+        (chat(name=half) | {"tools": [{"function": {"name": half}}]}, too_much),
+        ({"messages": chat()["messages"] * (MAX_MESSAGES + 1)}, f"is {MAX_MESSAGES:,}"),
+    ]:
+        path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+        reply = door.http.post(path, json=body)
+        assert (reply.status_code, reason in reply.text) == (400, True), reply.text
+
+
+def test_an_echoed_token_must_be_in_the_vocabulary(door):
+    body = {"prompt": [10**6], "max_tokens": 0, "echo": True, "logprobs": 0}
+    assert door.http.post("/v1/completions", json=body).json()["error"]["param"] == "prompt"
 
 
 def image(url):

@@ -51,6 +51,23 @@ def test_pause_keeps_or_aborts_and_abort_goes_by_id(door):
     assert door.http.post("/pause?mode=wait").json()["error"]["param"] == "mode"
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("/pause?wait_for_inflight_requests=true", None, "wait_for_inflight_requests"),
+        ("/pause", {"mode": "keep"}, "mode"),
+        ("/sleep", {"level": 2}, "level"),
+        ("/wake_up?tags=weights", None, "tags"),
+        ("/abort_requests?request_id=a", {}, "request_id"),
+    ],
+)
+def test_a_control_route_passes_over_no_option(door, path, body, param):
+    reply = door.http.post(path, json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+    info = door.grpc.info()
+    assert (info.paused, info.sleep_level) == (False, 0)
+
+
 def test_sleep_and_a_reset_empty_the_prefix_cache(door):
     def cached():
         reply = door.post("/v1/completions", prompt="A prompt to cache", max_tokens=1)
