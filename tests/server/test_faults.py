@@ -1,12 +1,15 @@
 """Real server processes that fail, or are told to stop."""
 
+import re
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rollout_client import RolloutClient, ServerError, UnavailableError
+from rollout_client import RolloutClient, ServerError, UnavailableError, connection
+from rollout_grpc.wire.channel_options import CHANNEL_OPTIONS
 from tests.support import faulty
 from tests.support.models import oracle_logprobs
 from tests.support.probes import is_healthy, open_channel, wait_for_load
@@ -60,6 +63,29 @@ def test_a_dead_engine_fails_every_call_and_health_and_the_process(model_folder,
         assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert server.process.wait(60) == 1
         assert server.output.splitlines()[-1].startswith("error: The engine has failed")
+
+
+def test_a_pause_ends_when_its_lease_runs_out(client):
+    client.pause(lease_seconds=0.2)
+    assert len(client.generate(PROMPT, max_tokens=2, ignore_eos=True)[0].token_ids) == 2
+    assert not client.info().paused
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+def test_pings_find_a_frozen_server(model_folder, pool, monkeypatch):
+    timers = {name: ms // 40 for name, ms in CHANNEL_OPTIONS if re.search("alive|ping_time", name)}
+    monkeypatch.setattr(connection, "CHANNEL_OPTIONS", [*(dict(CHANNEL_OPTIONS) | timers).items()])
+    with (
+        running_server(model_folder) as server,
+        RolloutClient(server.address, timeout=20, retries=0) as client,
+    ):
+        call = pool.submit(client.generate, PROMPT, min_policy_version=NEVER)
+        wait_for_load(client, 1)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            assert isinstance(call.exception(), UnavailableError)
+        finally:
+            server.process.kill()
 
 
 def test_sigterm_lets_open_calls_finish_and_refuses_new_ones(model_folder, pool):
