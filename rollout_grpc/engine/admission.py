@@ -89,7 +89,9 @@ class Admission:
 
     def _prompt(self, request: GenerateRequest) -> Prompt:
         given = request.prompt_token_ids
-        self._check_text(len(request.prompt) + sum(len(m.content) for m in request.messages))
+        characters = len(request.prompt) + sum(len(m.content) for m in request.messages)
+        field = "prompt" if request.prompt else "messages"
+        self.codec.check_fits(field, characters, self.max_model_len)
         if request.images:
             reader = self._reader()
             images = reader.read(request.images)
@@ -109,15 +111,6 @@ class Admission:
         if isinstance(self.images, str):
             raise InvalidRequestError(self.images)
         return self.images
-
-    def _check_text(self, characters: int) -> None:
-        """Tokenising a text that is far too long would take seconds, and gigabytes."""
-        per_token = characters / self.max_model_len
-        if per_token > 16 and per_token > self.codec.longest_token:
-            raise InvalidRequestError(
-                f"The prompt has {characters} characters, which is more than the context's "
-                f"{self.max_model_len} tokens can hold. Shorten it, or raise --max-model-len."
-            )
 
     def _check_count(self, name: str, count: int) -> None:
         if count > self.vocab_size:

@@ -28,6 +28,7 @@ Progress = Callable[[str], None]
 _log = logging.getLogger(__name__)
 # Below this many tokens, making a request's jobs costs less than a hop to another thread.
 _INLINE_TOKENS = 8192
+_STOP_ID_BYTES = 72  # A Python int, in a tuple and in a set.
 
 
 class LocalBackend:
@@ -106,7 +107,9 @@ class LocalBackend:
         mailbox = Mailbox(self._engine.nudge)
         text = len(request.prompt) + sum(len(message.content) for message in request.messages)
         tokens = len(request.prompt_token_ids) or text // 3
-        with self._queue.holding(request.n, tokens, sum(map(len, request.images))):
+        params = request.sampling
+        stops = sum(map(len, params.stop)) + _STOP_ID_BYTES * len(params.stop_token_ids)
+        with self._queue.holding(request.n, tokens, stops + sum(map(len, request.images))):
             if text or request.images or not 0 < tokens * request.n <= _INLINE_TOKENS:
                 jobs = await asyncio.to_thread(self._admission.sample_jobs, request, mailbox)
             else:

@@ -70,10 +70,10 @@ class Checkpoint:
         """`placement` goes to `from_pretrained`, which then decides where the weights lie."""
         loader: Any = AutoModelForImageTextToText if self._has_vision else AutoModelForCausalLM
         with self._reading("load the weights of"):
-            model: PreTrainedModel
-            model, report = loader.from_pretrained(
+            loaded: tuple[PreTrainedModel, dict[str, Any]] = loader.from_pretrained(
                 self._source, dtype=dtype, output_loading_info=True, **self._trust, **placement
             )
+        model, report = loaded
         # transformers fills a missing tensor with random values, and only warns.
         if missing := sorted(report["missing_keys"]):
             raise StartupError(

@@ -48,7 +48,7 @@ def in_blocks(weights: torch.Tensor) -> torch.Tensor:
     """`[rows, blocks, block]`, filled up with zeros."""
     if padding := -weights.shape[1] % _BLOCK:
         weights = functional.pad(weights, (0, padding))
-    return weights.unflatten(1, (-1, _BLOCK))
+    return weights.reshape(len(weights), -1, _BLOCK)
 
 
 def row_sums(weights: torch.Tensor) -> torch.Tensor:

@@ -73,8 +73,17 @@ class TextCodec:
                 tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
 
+    def check_fits(self, field: str, characters: int, context: int) -> None:
+        """Tokenising a text that is far too long would take seconds, and gigabytes."""
+        if characters > 16 * context and characters > self._longest_token * context:
+            raise InvalidRequestError(
+                f"The prompt has {characters:,} characters, which is more than the context's "
+                f"{context:,} tokens can hold. Shorten it, or raise --max-model-len.",
+                field,
+            )
+
     @cached_property
-    def longest_token(self) -> int:
+    def _longest_token(self) -> int:
         """In characters."""
         return max(map(len, self._require("a text or chat prompt").get_vocab()))
 

@@ -31,14 +31,7 @@ class Served:
     since: int = field(default_factory=lambda: int(time.time()))
 
     def check_fits(self, field: str, characters: int) -> None:
-        """Tokenising a text that is far too long would take seconds, and gigabytes."""
-        tokens = self.facts.max_model_len
-        if characters > 16 * tokens and characters > self.backend.codec.longest_token * tokens:
-            raise Refusal(
-                f"The prompt has {characters:,} characters, which is more than the context's "
-                f"{tokens:,} tokens can hold. Shorten it, or raise --max-model-len.",
-                field=field,
-            )
+        self.backend.codec.check_fits(field, characters, self.facts.max_model_len)
 
     async def adapter_for(self, model: str | None, *, may_come: bool) -> str:
         """In vLLM's API, an adapter is a model. Empty for the served weights themselves."""
