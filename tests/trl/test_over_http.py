@@ -50,6 +50,13 @@ def test_trls_unmodified_loop_trains(top_k, door, model_folder, tmp_path):
     args = parts.config(tmp_path, **over_http(door), top_k=top_k, temperature=0.7)
     trainer = AsyncGRPOTrainer(model_folder, low_ids, args, prompts())
     trainer.rollout_worker.transport = "vllm"  # So the child runs not one line of ours.
+
+    def shorten_the_farewell():
+        """TRL's own child cannot exit while samples are queued, and gets 15 s to try."""
+        child = trainer.rollout_worker._process
+        child.join = lambda timeout, join=child.join: join(0.2)
+
+    trainer.add_callback(parts.AtTrainEnd(shorten_the_farewell))
     trainer.train()
 
     assert trainer.rollout_worker._loop_cls is grpo.AsyncRolloutLoop
