@@ -76,7 +76,8 @@ class GRPOConfig(RolloutArguments, TrlConfig):
         more = given.get("stop_token_ids")
         # As in vLLM, the end of a sequence stops a sample whatever else does.
         ids = (*eos_token_ids, *(() if more is None else as_token_ids("stop_token_ids", more)))
-        return sampling_options(self) | {"stop_token_ids": ids, "stop": given.get("stop")}
+        stops = GenerateOptions(stop_token_ids=ids, stop=given.get("stop"))
+        return sampling_options(self) | stops
 
     def _generation_kwargs(self) -> dict[str, Any]:
         return cast(dict[str, Any], self.generation_kwargs or {})

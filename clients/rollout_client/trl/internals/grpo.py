@@ -109,7 +109,7 @@ class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         """TRL drops a tool's result that overflows the context, but asks only a colocated vLLM."""
-        loop = grpo_trainer.GRPOTrainer._tool_call_loop
+        loop: Any = grpo_trainer.GRPOTrainer._tool_call_loop
         if (link := self._link) is None:
             return loop(self, *args, **kwargs)
         info = link.ranks.on_main(lambda: link.server.wait())
