@@ -10,7 +10,7 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.scaling.rig import Server, Table, cpu_seconds, in_turns
+from benchmarks.scaling.rig import Server, Table, cpu_seconds, in_turns, suspended
 from rollout_client import RolloutClient
 from rollout_grpc.cluster.replicas.node import LocalNode, new_credentials
 from tests.support.servers import wait_until
@@ -29,6 +29,7 @@ def measure(model: str, rounds: int) -> str:
             "2 replicas": ("--replicas=2",),
             _NODES: ("--replicas=2", f"--ray-address={stack.enter_context(_two_nodes())}"),
         }
+        nodes = psutil.Process().children()
         servers = {name: stack.enter_context(Server(model, *flags[name])) for name in flags}
         clients = {n: stack.enter_context(RolloutClient(s.address)) for n, s in servers.items()}
 
@@ -37,7 +38,8 @@ def measure(model: str, rounds: int) -> str:
             raylets = {psutil.Process(replica.ppid()) for replica in replicas}
             groups = {"Sender": [psutil.Process()], "Front door": [servers[name].process]}
             groups |= {"Ray's nodes": list(raylets), "Replicas": replicas} if replicas else {}
-            with cpu_seconds(groups) as used:
+            others = [server.process for other, server in servers.items() if other != name]
+            with suspended(others + ([] if name == _NODES else nodes)), cpu_seconds(groups) as used:
                 began = time.perf_counter()
                 update = clients[name].push_weights(tensors, shared_memory=False, delta=False)
                 seconds = time.perf_counter() - began

@@ -38,21 +38,11 @@ class Server:
         while not self._address:
             if not (line := self._process.stdout.readline()):
                 raise RuntimeError("A server did not start. Its own error is above.")
+            if " runner, since " in line:
+                print(line, end="")  # Its kernels, which it has chosen by timing them.
             if line.startswith("Listening on "):
                 self._address = line.split()[2]
         return self._address
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Ray's processes are never quite idle, and must not slow another server's turn."""
-        processes = [self.process, *self.process.children(recursive=True)]
-        try:
-            for process in processes:
-                process.suspend()
-            yield
-        finally:
-            for process in processes:
-                process.resume()
 
     def __enter__(self) -> "Server":
         return self
@@ -88,9 +78,24 @@ class Sampler(Contender):
         counters = [self._runner.run(client.info()).counters for client in self._clients]
         return sum(c.cached_prompt_tokens for c in counters), sum(c.prompt_tokens for c in counters)
 
+    def generated_tokens(self) -> list[int]:
+        """So far, by replica."""
+        infos = [self._runner.run(client.info()) for client in self._clients]
+        return [replica.counters.generated_tokens for info in infos for replica in info.replicas]
+
     def close(self) -> None:
         for client in self._clients:
             self._runner.run(client.close())
+
+
+@contextlib.contextmanager
+def suspended(roots: Iterable[psutil.Process]) -> Iterator[None]:
+    """Ray's processes are never quite idle, and must not slow another server's turn."""
+    with contextlib.ExitStack() as resuming:
+        for process in [p for root in roots for p in (root, *root.children(recursive=True))]:
+            process.suspend()
+            resuming.callback(process.resume)
+        yield
 
 
 def in_turns(items: Iterable[T], round_number: int) -> list[T]:

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -91,6 +92,8 @@ def launch_replicas(
         progress(
             f"Starting {scale.replicas} replicas, each with {cpus} CPUs and {placement.gpus:g} GPUs"
         )
+        if shortage := placement.shortage(scale.replicas):
+            progress(f"Waiting for room, since other jobs leave only {shortage} on the cluster")
         load = partial(
             load_replica, ranks=scale.tensor_parallel, memory_share=placement.memory_share
         )
@@ -98,7 +101,10 @@ def launch_replicas(
 
         async def open_fleet() -> Fleet:
             fleet = Fleet(actors, remote_options)
-            progress(f"Each replica: {(await fleet.open()).description}")
+            # Each has chosen its own kernels, and has sized its cache by its own machine.
+            descriptions = Counter(greeting.description for greeting in await fleet.open())
+            for description, count in descriptions.items():
+                progress(f"{count} of {scale.replicas} replicas: {description}")
             return fleet
 
         opening = asyncio.run_coroutine_threadsafe(open_fleet(), loop)

@@ -200,6 +200,13 @@ def test_a_cluster_without_room_or_an_address_without_ray_is_refused(folder, two
                 assert f"error: {reason}" in server.output
 
 
+def test_a_server_says_so_when_another_holds_the_room(server, folder, two_nodes):
+    flags, env = two_nodes
+    assert "Waiting for room" not in server.output
+    with starting_server(folder, "--replicas", 1, *flags, env=env) as second:
+        assert second.wait_for(r"Waiting for room, .* only 0 CPUs", 60)
+
+
 def test_a_local_ray_with_sharded_replicas_is_closed_and_dies_with_the_server(folder, models):
     with (
         running_server(folder, "--replicas", 1, "--tensor-parallel", 2) as server,

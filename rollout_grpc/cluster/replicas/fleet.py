@@ -48,7 +48,7 @@ class Fleet:
         """Whether it sleeps on requests that it had begun."""
         return bool(self.agreed.sleep_level) and any(link.has_marked_streams for link in self.ready)
 
-    async def open(self) -> Greeting:
+    async def open(self) -> list[Greeting]:
         """Returns once every replica serves."""
         greetings = await asyncio.gather(*map(self._start, self._actors))
         if len(kinds := {(g.info.dtype.value, g.info.max_model_len) for g in greetings}) > 1:
@@ -61,7 +61,7 @@ class Fleet:
         for seat, actor, greeting in zip(self.seats, self._actors, greetings, strict=True):
             seat.link = Link(seat.index, actor, greeting)
             self._keepers.append(asyncio.create_task(self._keep(seat, actor)))
-        return greetings[0]
+        return greetings
 
     async def close(self) -> None:
         self._give_up(UnavailableError("The server is stopping."))

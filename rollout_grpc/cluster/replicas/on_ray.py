@@ -91,6 +91,15 @@ class Placement:
         neighbours = math.ceil(scale.replicas / sum(room > 0 for room in rooms))
         return cls(cpus, gpus, min(gpus, 1) if gpus else 1 / neighbours)
 
+    def shortage(self, replicas: int) -> str:
+        """What is free now, if that is too little. Ray would let the actors wait without a word."""
+        import ray
+
+        free = ray.available_resources()
+        cpus, gpus = free.get("CPU", 0), free.get("GPU", 0)
+        enough = cpus >= replicas * self.cpus and gpus >= replicas * self.gpus
+        return "" if enough else f"{cpus:g} CPUs and {gpus:g} GPUs"
+
 
 def store(parcel: Parcel) -> Stored:
     import ray
