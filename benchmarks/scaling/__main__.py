@@ -1,6 +1,8 @@
 """Measures replicas against plain servers, the front door's limit, and an update's fan-out."""
 
 import argparse
+import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +22,7 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     add("--random-weights", action="store_true", help="download nothing")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # It must resume what it has suspended.
     with tempfile.TemporaryDirectory() as folder:
         model, rounds = models.SMALL, arguments.rounds
         if arguments.random_weights:

@@ -48,5 +48,7 @@ def measure(model: str, workloads: Sequence[str], rounds: int) -> str:
                     "Replicas over two": speed[_REPLICAS] / speed[_PAIR],
                 }
                 speeds.add(workload, speed | ratios)
-                hits.add(workload, hit_rate | {"Busier replica's share": 100 * max(made) / sum(made)})
+                hits.add(
+                    workload, hit_rate | {"Busier replica's share": 100 * max(made) / sum(made)}
+                )
     return f"{speeds}\n\n{hits}"
