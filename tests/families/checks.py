@@ -1,5 +1,6 @@
 """What is asked of every family."""
 
+import copy
 import random
 
 import numpy as np
@@ -42,11 +43,12 @@ def check_batches(model, folder, **options):
     for call in [*calls, scored]:
         assert not isinstance(call.results[-1], RolloutError), call.results[-1]
     for call in calls:
-        _compare("sampled", call.logprobs, _sampled_logprobs(model, call.prompt, call.token_ids))
+        right = _sampled_logprobs(model, call.prompt, call.token_ids)
+        _compare(model, "sampled", call.logprobs, right)
         if call.routed_experts and rotary_threshold(model.config) is None:
             _compare_routes(model, call)
     right = oracle_logprobs(model, stem[:5], stem[5:])
-    _compare("scored", [position.logprob for position in scored.positions], right)
+    _compare(model, "scored", [position.logprob for position in scored.positions], right)
     return engine.parts
 
 
@@ -74,7 +76,7 @@ def check_updates(old, old_folder, new):
                 client.push_weights(source)
                 (sample,) = client.generate(prompt, max_tokens=4, seed=0, ignore_eos=True)
                 right = _sampled_logprobs(model, prompt, sample.token_ids)
-                _compare(f"after a {how} update", sample.logprobs, right)
+                _compare(model, f"after a {how} update", sample.logprobs, right)
                 seen.append(right)
     finally:
         server.close()
@@ -103,9 +105,21 @@ def _compare_routes(model, call):
     assert served == right, "The routed experts are not those of the forward pass."
 
 
-def _compare(what, served, right):
+def _compare(model, what, served, right):
     error = max(abs(a - b) for a, b in zip(served, right, strict=True))
-    assert error < TOLERANCE, f"Logprobs {what} are off by {error:.2g}."
+    close = error < TOLERANCE or error < min(10 * TOLERANCE, 3 * _own_rounding(model))
+    assert close, f"Logprobs {what} are off by {error:.2g}."
+
+
+@torch.no_grad()
+def _own_rounding(model):
+    """How far float32 takes the model itself from float64. Sharp attention makes that far."""
+    tokens = torch.tensor([_tokens(random.Random(seed), 3 * WINDOW) for seed in range(4)])
+    narrow, wide = (
+        form(tokens, use_cache=False).logits.log_softmax(-1)
+        for form in (model, copy.deepcopy(model).double())
+    )
+    return (narrow - wide).abs().max().item()
 
 
 def _tokens(rng, count):
