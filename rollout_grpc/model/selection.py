@@ -61,6 +61,12 @@ def choose_runner(
     """The fastest runner that reproduces the model's own forward pass."""
     if wishes.runner not in (None, FLAT, NATIVE):
         raise StartupError(f"The runner is {wishes.runner!r}, but must be {FLAT} or {NATIVE}.")
+    layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    if "reference_sliding_attention" in layer_types:
+        raise StartupError(
+            "This model cannot be served exactly: what a token attends to depends on where the "
+            "prompt ends, which a forward pass over the whole sequence does not know."
+        )
     return _Selection(model, images, wishes, progress).choose()
 
 
