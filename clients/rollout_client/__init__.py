@@ -4,13 +4,8 @@ from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
 from rollout_client.security import Tls
-from rollout_client.weights import (
-    LoraWeights,
-    PushOptions,
-    VerifyOptions,
-    WeightSource,
-    why_not_adapter,
-)
+from rollout_client.weights.adapters import LoraWeights, why_not_adapter
+from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
     ConflictError,

@@ -7,7 +7,7 @@ from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from rollout_client import calls, weights
+from rollout_client import calls
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
@@ -15,7 +15,9 @@ from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
 from rollout_client.security import Tls
-from rollout_client.weights import PushOptions, VerifyOptions, WeightSource
+from rollout_client.weights import push, verify
+from rollout_client.weights.cancellation import run_off_loop
+from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import AdapterInfo, ServerInfo
@@ -101,8 +103,8 @@ class AsyncRolloutClient:
         self, source: WeightSource, *, timeout: float | None = None, **options: Unpack[PushOptions]
     ) -> WeightUpdate:
         """Replaces the served weights, all or nothing. `source` is read on another thread."""
-        return await weights.run_off_loop(
-            lambda stop: weights.push_weights(
+        return await run_off_loop(
+            lambda stop: push.push_weights(
                 self._connection, source, timeout=timeout, cancellation=stop, **options
             )
         )
@@ -115,8 +117,8 @@ class AsyncRolloutClient:
         **options: Unpack[VerifyOptions],
     ) -> int:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
-        return await weights.run_off_loop(
-            lambda stop: weights.verify_weights(
+        return await run_off_loop(
+            lambda stop: verify.verify_weights(
                 self._connection, source, timeout=timeout, cancellation=stop, **options
             )
         )

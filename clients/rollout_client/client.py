@@ -6,7 +6,7 @@ from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from rollout_client import calls, weights
+from rollout_client import calls
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
@@ -14,7 +14,8 @@ from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import Attempts, ReadyAttempts
 from rollout_client.security import Tls
-from rollout_client.weights import PushOptions, VerifyOptions, WeightSource
+from rollout_client.weights import push, verify
+from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import AdapterInfo, ServerInfo
@@ -107,7 +108,7 @@ class RolloutClient:
         read once, on this thread, and a tensor need only last until the next is pulled. With
         `adapter`, it is a PEFT model or folder, whose LoRA is served under that name.
         """
-        return weights.push_weights(self._connection, source, timeout=timeout, **options)
+        return push.push_weights(self._connection, source, timeout=timeout, **options)
 
     def verify_weights(
         self,
@@ -117,7 +118,7 @@ class RolloutClient:
         **options: Unpack[VerifyOptions],
     ) -> int:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
-        return weights.verify_weights(self._connection, source, timeout=timeout, **options)
+        return verify.verify_weights(self._connection, source, timeout=timeout, **options)
 
     def list_adapters(self, *, timeout: float | None = None) -> tuple[AdapterInfo, ...]:
         """The LoRA adapters that are loaded."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollout_client.weights import LoraWeights
+from rollout_client import LoraWeights
 from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.core.generation import FinishReason
 from rollout_grpc.core.weights import AdapterSpec, InFlight

@@ -10,8 +10,8 @@ import pytest
 from rollout_client import DeadlineExceededError, RolloutClient, UnavailableError
 from rollout_client.connection import Connection
 from rollout_client.retries import Attempts
-from rollout_client.weights import Cancellation
 from rollout_client.weights.calls import UpdateCall
+from rollout_client.weights.cancellation import Cancellation
 from rollout_grpc.v1 import rollout_pb2 as pb
 from tests.support.models import tiny_model
 from tests.support.servers import running_server

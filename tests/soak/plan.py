@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from rollout_client.weights import LoraWeights
+from rollout_client import LoraWeights
 from tests.support.models import tiny_model
 
 PATHS = ("tcp", "shared_memory", "delta", "adapter")

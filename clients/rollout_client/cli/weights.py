@@ -9,7 +9,7 @@ from rich import filesize, progress
 
 from rollout_client import RolloutClient, VerifyOptions
 from rollout_client.cli.output import Output
-from rollout_client.weights import is_adapter_folder
+from rollout_grpc.core.peft_folders import is_adapter_folder
 
 
 def push(client: RolloutClient, arguments: Namespace, output: Output) -> None:

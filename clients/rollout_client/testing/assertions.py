@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from rollout_client.client import RolloutClient
 from rollout_client.testing.server import RolloutServer
-from rollout_client.weights import WeightSource
+from rollout_client.weights.options import WeightSource
 from rollout_grpc.core.errors import WeightMismatchError
 
 

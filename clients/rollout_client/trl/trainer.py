@@ -18,7 +18,7 @@ from rollout_client.trl.serving.link import ServerLink
 from rollout_client.trl.serving.policy import Policy
 from rollout_client.trl.serving.server import Server
 from rollout_client.trl.serving.servers import Servers
-from rollout_client.weights import why_not_adapter
+from rollout_client.weights.adapters import why_not_adapter
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base

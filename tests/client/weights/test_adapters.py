@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rollout_client import InvalidRequestError, WeightMismatchError
-from rollout_client.weights import LoraWeights, is_adapter_folder, why_not_adapter
+from rollout_client import InvalidRequestError, LoraWeights, WeightMismatchError, why_not_adapter
+from rollout_grpc.core.peft_folders import is_adapter_folder
 from tests.support.models import oracle_logprobs, tiny_model
 from tests.support.weights import assert_serves, holds, lora_model, snapshot, train, weights_server
 

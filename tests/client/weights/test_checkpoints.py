@@ -5,8 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rollout_client import InvalidRequestError, RolloutClient, WeightMismatchError
-from rollout_client.weights import reader, why_not_adapter
+from rollout_client import InvalidRequestError, RolloutClient, WeightMismatchError, why_not_adapter
+from rollout_client.weights import reader
 from tests.support.models import save_checkpoint, tiny_model
 from tests.support.servers import running_server
 from tests.support.weights import assert_serves, holds, lora_model, snapshot, train, weights_server

@@ -14,7 +14,7 @@ from rollout_client.trl.serving.policy import Policy, Tensors
 from rollout_client.trl.serving.ranks import Ranks
 from rollout_client.trl.serving.server import Server, Target
 from rollout_client.trl.serving.servers import Servers
-from rollout_client.weights import LoraWeights
+from rollout_client.weights.adapters import LoraWeights
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
     DeadlineExceededError,

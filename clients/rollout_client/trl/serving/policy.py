@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from rollout_client.weights import LoraWeights
+from rollout_client.weights.adapters import LoraWeights
 
 Tensors: TypeAlias = Iterator[tuple[str, torch.Tensor]]
 
