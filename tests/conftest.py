@@ -5,6 +5,8 @@ import sys
 
 # Before torch is imported: OpenMP threads that spin on shared cores slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# TRL's trainers would report each run to the Hub.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 import pytest
 
