@@ -73,7 +73,7 @@ class Admission:
         prompt = Prompt(request.token_ids)
         if request.images:
             reader, start = self._reader(), request.start
-            images = reader.read(request.images)
+            images = reader.read(request.images, self.max_model_len)
             try:
                 head, placed = reader.place_in(request.token_ids[:start], images)
             except InvalidRequestError as error:
@@ -94,7 +94,7 @@ class Admission:
         self.codec.check_fits(field, characters, self.max_model_len)
         if request.images:
             reader = self._reader()
-            images = reader.read(request.images)
+            images = reader.read(request.images, self.max_model_len)
             token_ids = given or self.codec.encode(request, lambda t: reader.surround(t, images))
             token_ids, placed = reader.place_in(token_ids, images, surround=bool(given))
             return Prompt(token_ids, placed, placed.keys(token_ids))

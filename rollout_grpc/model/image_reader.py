@@ -1,6 +1,7 @@
 """Runs a checkpoint's processor on images, once for all the requests that send the same ones."""
 
 import hashlib
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from rollout_grpc.model.places import Expansion, ImageSet, PlacedImages, expand
 from rollout_grpc.model.recent import Recent
 
 _KEPT_BYTES = 1 << 30
+_FEW_IMAGES = 4
 
 
 class _Processed(NamedTuple):
@@ -27,13 +29,13 @@ class ImageReader:
         self.place_text = str(processor.image_token)
         (self.place,) = self._encode(self.place_text)
         self._added = set(processor.tokenizer.added_tokens_decoder)
-        self._lock = threading.Lock()
+        self._lock, self._processing = threading.Lock(), threading.Lock()
         self._recent: Recent[_Processed] = Recent(_KEPT_BYTES)
 
-    def read(self, files: tuple[bytes, ...], **options: Any) -> ImageSet:
+    def read(self, files: tuple[bytes, ...], context: float = math.inf, **options: Any) -> ImageSet:
         """`options` go to the processor. They are for the start-up check."""
         key = tuple(_digest(file, options) for file in files)
-        return ImageSet(files, self._processed(key, files, options).expansions)
+        return ImageSet(files, self._processed(key, files, options, context).expansions)
 
     def pixels(self, images: ImageSet) -> dict[str, Any]:
         """The model's inputs, except those with one entry for each token."""
@@ -63,10 +65,42 @@ class ImageReader:
         return first
 
     def _processed(
-        self, key: tuple[int, ...], files: tuple[bytes, ...], options: dict[str, Any]
+        self,
+        key: tuple[int, ...],
+        files: tuple[bytes, ...],
+        options: dict[str, Any],
+        context: float = math.inf,
     ) -> _Processed:
+        # The engine asks too, and must not wait while another caller's images are processed.
+        if found := self._find(key):
+            return found
+        with self._processing:
+            if found := self._find(key):
+                return found
+            self._check_fit(key, files, context)
+            processed = self._process(key, files, options)
+            with self._lock:
+                return self._recent.get(key, lambda: processed)
+
+    def _find(self, key: tuple[int, ...]) -> _Processed | None:
         with self._lock:
-            return self._recent.get(key, lambda: self._process(key, files, options))
+            return self._recent.find(key)
+
+    def _check_fit(self, key: tuple[int, ...], files: tuple[bytes, ...], context: float) -> None:
+        """A thumbnail can become 50 MB of pixel values, so many are counted a few at a time."""
+        if len(files) <= _FEW_IMAGES or context == math.inf:
+            return
+        tokens = 0
+        for at in range(0, len(files), _FEW_IMAGES):
+            some = slice(at, at + _FEW_IMAGES)
+            expansions = self._process(key[some], files[some], {}).expansions
+            tokens += sum(len(expansion.token_ids) for expansion in expansions)
+            if tokens > context:
+                raise InvalidRequestError(
+                    f"The first {at + len(expansions)} of the {len(files)} images take {tokens:,} "
+                    f"tokens, but the context holds {context:,}. Send fewer or smaller ones.",
+                    "images",
+                )
 
     def _process(
         self, key: tuple[int, ...], files: tuple[bytes, ...], options: dict[str, Any]

@@ -16,6 +16,12 @@ class Recent(Generic[T]):
         self._max_bytes, self._bytes = max_bytes, 0
         self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
 
+    def find(self, key: Hashable) -> T | None:
+        if key not in self._values:
+            return None
+        self._values.move_to_end(key)
+        return self._values[key][0]
+
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._values:
             value = compute()

@@ -1,5 +1,7 @@
 """Images give the logprobs that the model and its processor give a trainer."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from PIL import ExifTags, Image
@@ -274,3 +276,17 @@ def test_the_manuals_example_runs(flat):
     names = run_page("images.md", flat.folder)
     scored = [position.logprob for position in names["scores"].positions]
     assert scored == pytest.approx(names["group"][0].logprobs, abs=2e-4)
+
+
+def test_too_many_images_are_refused_before_they_are_all_processed(served):
+    reader, files = served.engine.parts.admission.images, (file_of(RED),) * 200
+    with pytest.raises(InvalidRequestError, match=r"The first \d\d? of the 200 images"):
+        reader.read(files, context=40)
+    assert len(reader.read(files[:6], context=4096).expansions) == 6
+
+
+def test_the_engine_does_not_wait_for_another_callers_images(served):
+    reader = served.engine.parts.admission.images
+    images = reader.read((file_of(RED),))
+    with ThreadPoolExecutor(1) as engine, reader._processing:
+        assert "pixel_values" in engine.submit(reader.pixels, images).result(20)
