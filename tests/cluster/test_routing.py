@@ -81,3 +81,11 @@ def test_the_oldest_prompts_are_forgotten(monkeypatch):
     assert [traffic.send(prompt) for prompt in prompts][::8] == [0, 0]
     traffic.loads = {0: 5, 1: 0}
     assert (traffic.send(new), traffic.send(old)) == (0, 1)
+
+
+def test_conversations_that_open_alike_stay_with_their_prompt():
+    traffic = Traffic(2)
+    prompt = traffic.tokens(31)
+    home = traffic.send(prompt)
+    traffic.loads[home] = 40
+    assert {traffic.send((*prompt, 7, *traffic.tokens(30))) for _ in range(4)} == {home}

@@ -52,6 +52,8 @@ class Router:
     def __init__(self, max_sequences: int) -> None:
         self._max_sequences = max_sequences
         self._holders: OrderedDict[int, int] = OrderedDict()
+        self._ends: OrderedDict[int, set[int]] = OrderedDict()
+        """By a prompt's last whole block: the lengths of the prompts that have it."""
 
     def choose(self, prefixes: Prefixes, loads: Mapping[int, int]) -> int:
         """`loads` has the sequences that each available replica is working on."""
@@ -91,11 +93,11 @@ class Router:
     def _homes(self, prefixes: Prefixes, blocks: int) -> int:
         """Who was sent this very prompt, or an earlier turn of it. A shared preamble is not enough:
         it would draw every group to one replica."""
-        start = blocks * prefixes.block_size
-        longest = min(len(prefixes.prompt), start + prefixes.block_size - 1)
-        for length in range(longest, start - 1, -1):
-            if holders := self._holders.get(prefixes.ending_at(length)):
-                return holders
+        for block in range(blocks, -1, -1):
+            for length in sorted(self._ends.get(prefixes.blocks[block], ()), reverse=True):
+                fits = length <= len(prefixes.prompt)
+                if fits and (holders := self._holders.get(prefixes.ending_at(length))):
+                    return holders
         return 0
 
     def _remember(self, prefixes: Prefixes, index: int) -> None:
@@ -103,5 +105,8 @@ class Router:
         # Backwards, so that a prompt is forgotten from its end.
         for key in (prefixes.ending_at(len(prefixes.prompt)), *prefixes.blocks[:0:-1]):
             holders[key] = holders.pop(key, 0) | 1 << index
-        while len(holders) > _MAX_ENTRIES:
-            holders.popitem(last=False)
+        last = prefixes.blocks[-1]
+        self._ends[last] = self._ends.pop(last, set()) | {len(prefixes.prompt)}
+        for table in (holders, self._ends):
+            while len(table) > _MAX_ENTRIES:
+                table.popitem(last=False)
