@@ -50,7 +50,7 @@ class _Change:
     def waits_for(self, job: Job) -> bool:
         # One version scores a whole call, so scoring that has begun is always drained.
         drained = self.in_flight is InFlight.DRAIN or isinstance(job, ScoreJob)
-        return drained and job.started and self.concerns(job)
+        return drained and job.under_way and self.concerns(job)
 
 
 class Engine:
@@ -244,7 +244,7 @@ class Engine:
     def _may_run(self, paused: bool, job: Job) -> bool:
         if job.outbox.full_since is not None:
             return False
-        if job.started:
+        if job.under_way:
             return not paused or any(change.waits_for(job) for change in self._changes)
         if paused or any(change.concerns(job) for change in self._changes):
             return False
@@ -290,7 +290,9 @@ class Engine:
     def _outdate(self, adapter: str | None, in_flight: InFlight) -> None:
         if in_flight is InFlight.ABORT:
             self._abort(
-                lambda j: j.started and isinstance(j, SampleJob) and adapter in (None, j.namespace)
+                lambda j: (
+                    j.under_way and isinstance(j, SampleJob) and adapter in (None, j.namespace)
+                )
             )
         self.scheduler.reset(adapter, keep_started=in_flight is not InFlight.RECOMPUTE)
 

@@ -28,6 +28,12 @@ class Prompt(NamedTuple):
 
 class _Job(Sequence):
     context: Context
+    resumed = False
+
+    @property
+    def under_way(self) -> bool:
+        """Whether its caller may have had results, from this engine or from one that died."""
+        return self.started or self.resumed
 
     def release(self) -> None:
         super().release()
@@ -67,6 +73,7 @@ class SampleJob(_Job):
         self._versions: list[int] = []
         self._numbers = 0
         if sample.token_ids:
+            self.resumed = True
             for token in sample.token_ids:
                 text.add(token)
             text.take(last=False)

@@ -26,6 +26,7 @@ from tests.cluster.parts import (
     wait_until_back,
     with_lora,
 )
+from tests.support import vision
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.servers import wait_until
 
@@ -318,3 +319,59 @@ def test_the_server_fails_when_no_replica_can_start(rig):
         actor.kill()
     failure = rig.run(asyncio.wait_for(rig.backend.failure(), 30))
     assert "No replica can be started again" in str(failure)
+
+
+@pytest.mark.parametrize("mode", ["drain", "abort"])
+@pytest.mark.parametrize("has_moved", [True, False], ids=["moved", "not yet moved"])
+def test_a_sample_whose_replica_died_spans_no_drain_or_abort(rig, models, mode, has_moved):
+    client = rig.client
+    request = GenerateRequest(
+        prompt_token_ids=tuple(PROMPT),
+        stream=True,
+        top_logprobs=300,
+        sampling=SamplingParams(**LONG),
+    )
+    pieces = rig.backend.generate(request)
+
+    async def first():
+        return await anext(pieces)
+
+    async def rest():
+        return [piece async for piece in pieces]
+
+    begun = rig.run(first())
+    client.pause()
+    rig.actors[busy_replica(client)].kill()
+    wait_until_back(client, restarts=1)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(rig.run, rest()) if has_moved else None
+        wait_until(
+            lambda: not has_moved or any(r.waiting_sequences for r in client.info().replicas)
+        )
+        client.push_weights(models[1], in_flight=mode)
+        client.resume()
+        (sample,) = join_samples([begun, *(reading.result() if reading else rig.run(rest()))])
+    assert set(sample.policy_versions) == {0}
+    assert sample.finish_reason == ("length" if has_moved and mode == "drain" else "abort")
+
+
+def test_scoring_with_an_image_moves_past_a_sampled_image_token(tmp_path):
+    model, processor = vision.tiny_vlm("llava")
+    (place,) = processor.tokenizer.encode(processor.image_token, add_special_tokens=False)
+    tokens = (place, 5, 6, place, *(7 + index % 200 for index in range(400)))
+    images = (vision.file_of(vision.square("red")),)
+    request = ScoreRequest(token_ids=tokens, start=2, k=250, images=images)
+
+    async def read(pieces, count=1000):
+        logprobs = []
+        while len(logprobs) < count and (piece := await anext(pieces, None)):
+            logprobs += [position.logprob for position in piece.positions]
+        return logprobs
+
+    with running_fleet(str(vision.save_vlm(model, processor, tmp_path))) as rig:
+        right, moving = rig.run(read(rig.backend.score(request))), rig.backend.score(request)
+        first = rig.run(read(moving, 1))
+        kill_all(rig)
+        let_all_start(rig)
+        assert first + rig.run(read(moving)) == pytest.approx(right, abs=1e-3)
+        assert sum(actor.heard.count("score") for actor in rig.actors) == 3

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,8 @@ class Fleet:
         self.agreed = Agreement()
         self.router = Router(options.max_sequences)
         self.seats = [Seat(index) for index in range(len(actors))]
+        self.cuts: Counter[str] = Counter()
+        """By adapter, or "" for the model: the commits that no sample may span."""
         self.staging = asyncio.Lock()
         """No replica joins while it is held. Take it before `changing`."""
         self.changing = asyncio.Lock()

@@ -56,11 +56,15 @@ class Requests:
             request = replace(request, sampling=sampling)
         sent: dict[int, list[int]] = {}
         finished: set[int] = set()
+        cuts_at_start = None
         with self._journey(request, request.n) as journey:
             while link := await self._place(journey):
+                if cuts_at_start not in (None, self._cuts(request.adapter)):
+                    break  # It had to end under weights that are gone now.
                 with self._surviving(journey):
                     async with contextlib.aclosing(link.stream("generate", request)) as pieces:
                         async for piece in pieces:
+                            cuts_at_start = cuts_at_start or self._cuts(request.adapter)
                             sent.setdefault(piece.index, []).extend(piece.token_ids)
                             if piece.finish_reason:
                                 finished.add(piece.index)
@@ -84,19 +88,25 @@ class Requests:
         start, began_under = request.start, None
         with self._journey(request, 1) as journey:
             while link := await self._place(journey):
-                rest = replace(request, start=start) if start > request.start else request
+                moved = start > request.start
+                # Images are looked for before `start`, so with them it has to stay where it is.
+                rest = request if request.images else replace(request, start=start)
+                repeated = start - rest.start
                 with self._surviving(journey):
                     async with contextlib.aclosing(link.stream("score", rest)) as pieces:
                         async for piece in pieces:
                             under = piece.policy_version, self._weights_mark(request.adapter)
-                            if rest is not request and under != began_under:
+                            if moved and under != began_under:
                                 raise UnavailableError(
                                     "The call's replica died, and the weights that scored its "
                                     "first positions have been replaced. Send it again."
                                 )
                             began_under = began_under or under
-                            start += len(piece.positions)
-                            yield piece
+                            positions = piece.positions[repeated:]
+                            repeated -= len(piece.positions) - len(positions)
+                            start += len(positions)
+                            if positions:
+                                yield Scores(positions, piece.policy_version)
                 if start == len(request.token_ids):
                     return
         raise ConflictError("The call was aborted before all of it was scored.")
@@ -109,6 +119,9 @@ class Requests:
         self._fleet.notify()
         ended: list[int] = await self._fleet.tell_all("abort", request_id)
         return unplaced + sum(ended)
+
+    def _cuts(self, adapter: str) -> tuple[int, int]:
+        return self._fleet.cuts[""], self._fleet.cuts[adapter]
 
     def _weights_mark(self, adapter: str) -> Any:
         """Differs after a commit, even if the label is the same."""

@@ -123,6 +123,8 @@ class _Update:
                 )
             replies = await self._spread.commit()
             fleet.agreed.record(self._manifest, tuple(self._kept))
+            if self._manifest.in_flight in (InFlight.DRAIN, InFlight.ABORT):
+                fleet.cuts[self._manifest.adapter.name if self._manifest.adapter else ""] += 1
             if not self._manifest.adapter:
                 fleet.router.forget()
             reply = max(replies, key=lambda each: each.stall_seconds)
