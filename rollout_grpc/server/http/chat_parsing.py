@@ -36,8 +36,10 @@ def _familys_template(codec: TextCodec) -> Json | None:
         from transformers.cli.serving.utils import get_response_template
     except ImportError:  # Its serving code is not part of its stable interface.
         return None
-    config: Any = SimpleNamespace(model_type=codec.model_type)
-    return get_response_template(codec.tokenizer, config)
+    # It takes a config, or in older releases a model. This passes for both.
+    config = SimpleNamespace(model_type=codec.model_type)
+    either: Any = SimpleNamespace(model_type=codec.model_type, config=config)
+    return get_response_template(codec.tokenizer, either)
 
 
 class MessageParser:
