@@ -59,6 +59,9 @@ def _named(adapter: str) -> str:
 
 @contextmanager
 def _progress_bar(doing: str, output: Output) -> Iterator[Callable[[int, int | None], None]]:
+    if not output.notes.is_terminal:  # In older rich, even a disabled bar prints an empty line.
+        yield lambda done, total: None
+        return
     with progress.Progress(
         progress.TextColumn(doing),
         progress.BarColumn(),
@@ -67,7 +70,6 @@ def _progress_bar(doing: str, output: Output) -> Iterator[Callable[[int, int | N
         progress.TimeRemainingColumn(),
         console=output.notes,
         transient=True,
-        disable=not output.notes.is_terminal,
     ) as bar:
         task = bar.add_task(doing, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
