@@ -12,6 +12,7 @@ from rollout_client.address import DEFAULT_ADDRESS
 from rollout_grpc.engine.options import DEFAULT_MODEL
 from rollout_grpc.serve import parse_arguments
 from rollout_grpc.server.routes import SERVICE
+from tests.support.pages import blocks
 from tests.support.programs import ROOT, require_grpcurl, run
 
 PAGES = {
@@ -26,16 +27,12 @@ RUN_ELSEWHERE = {
 }
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
-
-
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page not in RUN_ELSEWHERE and blocks(page, "python")]
+    "page", [page for page in PAGES if page not in RUN_ELSEWHERE and blocks(PAGES[page], "python")]
 )
 def test_a_pages_python_runs_from_top_to_bottom(page, server, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    script = "\n".join(blocks(page, "python"))
+    script = "\n".join(blocks(PAGES[page], "python"))
     assert DEFAULT_ADDRESS in script, "Name the address, so that the test can put its own there."
     script = script.replace(DEFAULT_ADDRESS, server.address).replace(DEFAULT_MODEL, model_folder)
     exec(compile(script, page, "exec"), {"__name__": "__main__"})
@@ -47,7 +44,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, server, model_folder, tmp_
         {
             line
             for page in PAGES.keys() - RUN_ELSEWHERE.keys()
-            for text in blocks(page, "sh")
+            for text in blocks(PAGES[page], "sh")
             for line in text.replace("\\\n", "").splitlines()
         }
     ),

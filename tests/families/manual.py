@@ -5,6 +5,7 @@ import shlex
 
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_grpc.serve import parse_arguments
+from tests.support.pages import blocks
 from tests.support.programs import ROOT
 from tests.support.servers import running_server
 
@@ -14,7 +15,7 @@ def run_page(page, folder):
     text = (ROOT / "docs" / page).read_text()
     for flags in re.findall(r"^python -m rollout_grpc.serve (.*)", text, re.MULTILINE):
         parse_arguments(shlex.split(flags))
-    script = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    script = "\n".join(blocks(text, "python"))
     assert DEFAULT_ADDRESS in script
     names = {}
     with running_server(folder) as server:

@@ -17,6 +17,7 @@ from rollout_grpc.server.announcement import announcement
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.routes import SERVICE
 from tests.support.certificates import make_certificates
+from tests.support.pages import blocks
 from tests.support.probes import open_channel
 from tests.support.programs import ROOT, require_grpcurl, run
 from tests.support.servers import running_server
@@ -78,7 +79,7 @@ def test_the_manuals_mutual_tls_carries_an_update_and_the_printed_line(
 ):
     page, files = (ROOT / "docs/access.md").read_text(), make_certificates(tmp_path)
     flags = re.search(r"^python -m rollout_grpc.serve --host \S+ (.+)", page, re.M)[1].split()
-    script = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    script = blocks(page, "python")[0]
     tls = Tls(ca=files.ca, certificate=files.client, key=files.client_key)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ROLLOUT_TOKEN", READ)

@@ -1,9 +1,9 @@
 """The plugin as a user's pytest run meets it."""
 
-import re
 import subprocess
 import sys
 
+from tests.support.pages import blocks
 from tests.support.programs import ROOT
 
 pytest_plugins = ["pytester"]
@@ -56,7 +56,7 @@ def test_a_script_that_runs_out_fails_the_test_whatever_became_of_the_call(pytes
 
 def test_the_manuals_tests_pass(pytester):
     page = (ROOT / "docs/testing.md").read_text()
-    source = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    source = "\n".join(blocks(page, "python"))
     run_tests(pytester, source).assert_outcomes(passed=source.count("def test_"))
 
 

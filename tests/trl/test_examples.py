@@ -8,6 +8,7 @@ import pytest
 
 from rollout_client import RolloutClient, WeightMismatchError
 from tests.support.models import END_OF_TURN, save_checkpoint, tiny_model
+from tests.support.pages import blocks
 from tests.support.programs import ROOT
 from tests.support.servers import running_server
 
@@ -43,7 +44,7 @@ def run(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_the_manuals_script_trains(page, metric, times, run, checkpoint, tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (example,) = blocks((ROOT / "docs" / page).read_text(), "python")
     script = tmp_path / "train.py"
     script.write_text(re.sub(r"HuggingFaceTB/[\w-]+", checkpoint, example))
     assert run(script).count(metric) == times

@@ -4,6 +4,7 @@ import re
 import shlex
 
 from rollout_grpc.serve import parse_arguments
+from tests.support.pages import blocks
 from tests.support.programs import ROOT
 
 PAGE = (ROOT / "docs/http.md").read_text()
@@ -12,7 +13,7 @@ PAGE = (ROOT / "docs/http.md").read_text()
 def test_the_example_runs(door, capsys):
     (flags,) = re.findall(r"^python -m rollout_grpc.serve (.*)", PAGE, re.MULTILINE)
     port = parse_arguments(shlex.split(flags)).http_port
-    (script,) = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+    (script,) = blocks(PAGE, "python")
     assert f"http://127.0.0.1:{port}/" in script
     exec(script.replace(f"http://127.0.0.1:{port}", door.url), {})
     assert capsys.readouterr().out.count("] 0\n") == 2
