@@ -104,6 +104,11 @@ class GenerateRequest:
         limits.check_top_logprobs("top_logprobs", self.top_logprobs)
         check_count("min_policy_version", self.min_policy_version, bits=64)
 
+    @property
+    def characters(self) -> int:
+        """Of the text to tokenise, before any chat template."""
+        return len(self.prompt) + sum(len(message.content) for message in self.messages)
+
 
 class FinishReason(enum.StrEnum):
     STOP = "stop"

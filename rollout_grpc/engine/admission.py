@@ -89,9 +89,8 @@ class Admission:
 
     def _prompt(self, request: GenerateRequest) -> Prompt:
         given = request.prompt_token_ids
-        characters = len(request.prompt) + sum(len(m.content) for m in request.messages)
         field = "prompt" if request.prompt else "messages"
-        self.codec.check_fits(field, characters, self.max_model_len)
+        self.codec.check_fits(field, request.characters, self.max_model_len)
         if request.images:
             reader = self._reader()
             images = reader.read(request.images, self.max_model_len)

@@ -105,7 +105,7 @@ class LocalBackend:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
         mailbox = Mailbox(self._engine.nudge)
-        text = len(request.prompt) + sum(len(message.content) for message in request.messages)
+        text = request.characters
         tokens = len(request.prompt_token_ids) or text // 3
         params = request.sampling
         stops = sum(map(len, params.stop)) + _STOP_ID_BYTES * len(params.stop_token_ids)

@@ -51,8 +51,7 @@ class ReplicatedBackend:
         return replace(info, model=self._model, updates=self.weights.totals)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
-        text = len(request.prompt) + sum(len(message.content) for message in request.messages)
-        tokens = len(request.prompt_token_ids) or text // 3
+        tokens = len(request.prompt_token_ids) or request.characters // 3
         with self._queue.holding(request.n, tokens, sum(map(len, request.images))):
             async with aclosing(self._requests.generate(request)) as pieces:
                 async for piece in pieces:
