@@ -153,9 +153,13 @@ class TextCodec:
         return frozenset(self._special_ids[s] for s in stop if s in self._special_ids)
 
     @cached_property
-    def _special_ids(self) -> dict[str, int]:
+    def special_tokens(self) -> dict[int, str]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
-        return {token.content: number for number, token in added.items() if token.special}
+        return {number: token.content for number, token in added.items() if token.special}
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        return {text: number for number, text in self.special_tokens.items()}
 
     def _require(self, purpose: str) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:

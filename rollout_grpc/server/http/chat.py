@@ -65,9 +65,9 @@ class _ChatChoices(Choices):
             with_ids=body.return_token_ids,
             as_ids=body.return_tokens_as_token_ids,
         )
-        self._body, self._tokenizer = body, served.backend.codec.tokenizer
+        self._body, self._codec = body, served.backend.codec
         with_tools = bool(body.tools) and body.tool_choice != "none"
-        self._template = response_template(served.backend.codec, with_tools=with_tools)
+        self._template = response_template(self._codec, with_tools=with_tools)
         if with_tools and "tool_calls" not in (self._template or {}).get("fields", ()):
             raise unsupported(
                 "tools",
@@ -106,7 +106,7 @@ class _ChatChoices(Choices):
         if self._template is None:
             return None
         stop = self._body.params(None).stop
-        return MessageParser(self._tokenizer, self._template, piece.prompt, self._body.tools, stop)
+        return MessageParser(self._codec, self._template, piece.prompt, self._body.tools, stop)
 
     def _number(self, choice: int, calls: list[Json]) -> list[Json]:
         earlier = self._calls[choice]

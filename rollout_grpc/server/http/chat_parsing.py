@@ -50,7 +50,7 @@ class MessageParser:
 
     def __init__(
         self,
-        tokenizer: Any,
+        codec: TextCodec,
         template: Json,
         prompt: tuple[int, ...],
         tools: list[Json],
@@ -58,12 +58,8 @@ class MessageParser:
     ) -> None:
         from rollout_grpc.model.text import TextStream
 
-        self._fields = template["fields"]
-        self._specials = {
-            token: added.content
-            for token, added in tokenizer.added_tokens_decoder.items()
-            if added.special
-        }
+        tokenizer: Any = codec.tokenizer
+        self._fields, self._specials = template["fields"], codec.special_tokens
         make = partial(tokenizer.get_response_parser, template, prefix=list(prompt), tools=tools)
         # Given ids, the parser tells a control token from its spelling. But a stop string may end
         # the text inside a token.
