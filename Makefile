@@ -1,6 +1,8 @@
 # Each target does its own set-up, inside this folder.
 PYTHON ?= python3
 BIN := .venv/bin
+# The latest release. The proto may only add to it.
+RELEASED := f749c98b9d6d2d4fccb0e715774f5703c26c2860
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -17,6 +19,7 @@ lint: setup .tools/stubs/.ready
 	$(BIN)/ruff format --check
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
+	scripts/breaking.sh $(RELEASED)
 	scripts/stubs.sh --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
