@@ -11,14 +11,16 @@ from rollout_client import calls
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.failures import explain_wait
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
-from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_client.retries import DIAGNOSIS_SECONDS, Attempts, ReadyAttempts
 from rollout_client.security import Tls
 from rollout_client.weights import push, verify
 from rollout_client.weights.cancellation import run_off_loop
 from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
+from rollout_grpc.core.errors import DeadlineExceededError, RolloutError
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import AdapterInfo, ServerInfo
 from rollout_grpc.core.scoring import Scores
@@ -29,6 +31,7 @@ from rollout_grpc.wire.info import info_from_message
 from rollout_grpc.wire.scoring import scores_from_message
 
 _Request = TypeVar("_Request")
+_Read = TypeVar("_Read", bound=calls.Read)
 _Reply = TypeVar("_Reply")
 _Value = TypeVar("_Value")
 
@@ -191,6 +194,14 @@ class AsyncRolloutClient:
         method = self._connection.aio_stub.GetServerInfo
         return info_from_message(await self._call(method, pb.GetServerInfoRequest(), attempts))
 
+    async def _explain(self, late: DeadlineExceededError, request: calls.Read) -> RolloutError:
+        attempts = Attempts(self._connection, DIAGNOSIS_SECONDS, "", repeatable=False)
+        try:
+            info = await self._info(attempts)
+        except RolloutError:
+            return late
+        return explain_wait(late, info, request.adapter, request.min_policy_version)
+
     async def _abort(self, request: pb.AbortRequest, timeout: float | None) -> int:
         attempts = Attempts(self._connection, timeout, "aborting", repeatable=False)
         return (await self._call(self._connection.aio_stub.Abort, request, attempts)).aborted
@@ -213,8 +224,8 @@ class AsyncRolloutClient:
 
     async def _read(
         self,
-        method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Reply]",
-        request: _Request,
+        method: "grpc.aio.UnaryStreamMultiCallable[_Read, _Reply]",
+        request: _Read,
         convert: Callable[[_Reply], _Value],
         attempts: Attempts,
         *,
@@ -235,7 +246,11 @@ class AsyncRolloutClient:
                         else:
                             held.append(convert(reply))
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.pause_after(error, delivered=delivered))
+                try:
+                    pause = attempts.pause_after(error, delivered=delivered)
+                except DeadlineExceededError as late:
+                    raise await self._explain(late, request) from None
+                await asyncio.sleep(pause)
             else:
                 for value in held:
                     yield value

@@ -16,6 +16,8 @@ from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import generate_request_to_message
 from rollout_grpc.wire.scoring import score_request_to_message
 
+Read = pb.GenerateRequest | pb.ScoreTopKRequest
+
 
 class GenerateOptions(TypedDict, total=False):
     """The options of `generate` and `stream`. One that is left out, or None, is neutral."""

@@ -10,13 +10,15 @@ from rollout_client import calls
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.failures import explain_wait
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
-from rollout_client.retries import Attempts, ReadyAttempts
+from rollout_client.retries import DIAGNOSIS_SECONDS, Attempts, ReadyAttempts
 from rollout_client.security import Tls
 from rollout_client.weights import push, verify
 from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
+from rollout_grpc.core.errors import DeadlineExceededError, RolloutError
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.info import AdapterInfo, ServerInfo
 from rollout_grpc.core.scoring import Scores
@@ -27,6 +29,7 @@ from rollout_grpc.wire.info import info_from_message
 from rollout_grpc.wire.scoring import scores_from_message
 
 _Request = TypeVar("_Request")
+_Read = TypeVar("_Read", bound=calls.Read)
 _Reply = TypeVar("_Reply")
 _Value = TypeVar("_Value")
 
@@ -184,6 +187,14 @@ class RolloutClient:
         method = self._connection.stub.GetServerInfo
         return info_from_message(self._call(method, pb.GetServerInfoRequest(), attempts))
 
+    def _explain(self, late: DeadlineExceededError, request: calls.Read) -> RolloutError:
+        attempts = Attempts(self._connection, DIAGNOSIS_SECONDS, "", repeatable=False)
+        try:
+            info = self._info(attempts)
+        except RolloutError:
+            return late
+        return explain_wait(late, info, request.adapter, request.min_policy_version)
+
     def _abort(self, request: pb.AbortRequest, timeout: float | None) -> int:
         attempts = Attempts(self._connection, timeout, "aborting", repeatable=False)
         return (self._call(self._connection.stub.Abort, request, attempts)).aborted
@@ -203,8 +214,8 @@ class RolloutClient:
 
     def _read(
         self,
-        method: "grpc.UnaryStreamMultiCallable[_Request, _Reply]",
-        request: _Request,
+        method: "grpc.UnaryStreamMultiCallable[_Read, _Reply]",
+        request: _Read,
         convert: Callable[[_Reply], _Value],
         attempts: Attempts,
         *,
@@ -224,7 +235,11 @@ class RolloutClient:
                     else:
                         held.append(convert(reply))
             except grpc.RpcError as error:
-                time.sleep(attempts.pause_after(error, delivered=delivered))
+                try:
+                    pause = attempts.pause_after(error, delivered=delivered)
+                except DeadlineExceededError as late:
+                    raise self._explain(late, request) from None
+                time.sleep(pause)
             else:
                 yield from held
                 return

@@ -4,7 +4,9 @@ import grpc
 
 from rollout_client.security import Tls
 from rollout_grpc.core import errors
+from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.credentials import CA_VARIABLE, CERTIFICATE_VARIABLE, KEY_VARIABLE
+from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.wire.statuses import error_from_status
 
 # gRPC reports all of these as UNAVAILABLE, and tells them apart only in words.
@@ -37,6 +39,30 @@ def explain(
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return errors.InvalidRequestError(f"{details}. Send less in one call.")
     return error_from_status(cause)
+
+
+def explain_wait(
+    late: errors.DeadlineExceededError, info: ServerInfo, adapter: str, version: int
+) -> errors.DeadlineExceededError:
+    """What a call that ran past its timeout was waiting for, if not just for its turn."""
+    versions = {"": info.policy_version} | {a.name: a.policy_version for a in info.adapters}
+    what = f"the adapter {quoted(adapter)}" if adapter else "the weights"
+    if adapter not in versions:
+        reason = f"version {version} of {what}, which is not loaded. Push it."
+    elif versions[adapter] < version:
+        reason = (
+            f"version {version} of {what}, and the server has version {versions[adapter]}. "
+            "Push that version, or lower min_policy_version."
+        )
+    elif info.needs_weights:
+        reason = "weights, since the server holds none. Push a whole update."
+    elif info.sleep_level:
+        reason = "the server to wake. Call wake()."
+    elif info.paused:
+        reason = "the server's pause to end. Call resume()."
+    else:
+        return late
+    return errors.DeadlineExceededError(f"The call ran past its timeout, waiting for {reason}")
 
 
 def _mismatch(server: str, details: str) -> errors.RolloutError | None:

@@ -17,6 +17,8 @@ from rollout_grpc.core.errors import (
 FIRST_PAUSE = 0.2
 LONGEST_PAUSE = 2.0
 READY_POLL = 0.1
+DIAGNOSIS_SECONDS = 1.0
+"""How long a call that ran past its timeout may take to ask the server why."""
 
 # Trainers seed the global generator. Drawing from it would change their runs, and would have
 # every rank retry at the same moment.
