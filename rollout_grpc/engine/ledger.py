@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from rollout_grpc.core.catalog import quoted
-from rollout_grpc.core.errors import ConflictError, RolloutError
+from rollout_grpc.core.catalog import quoted, unwrap
+from rollout_grpc.core.errors import ConflictError, InvalidRequestError, RolloutError
 from rollout_grpc.core.info import UpdateTotals
-from rollout_grpc.core.weights import Batch, WeightUpdate
+from rollout_grpc.core.weights import Batch, Manifest, TensorSpec, WeightUpdate
 
 _log = logging.getLogger(__name__)
 # A sender that has just died or given up holds the turn until the server has heard of it.
@@ -36,20 +36,34 @@ class Turn:
         self._lock.release()
 
 
+class Identity:
+    """What tells an update from another that was given the same `update_id`."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.update_id, self.policy_version = manifest.update_id, manifest.policy_version
+        self.adapter = manifest.adapter.name if manifest.adapter else ""
+        self.names = 0
+        """A hash of the tensors' names, in any order. 0 while there are none."""
+        self.declare(manifest.tensors)
+
+    def declare(self, tensors: Iterable[TensorSpec]) -> None:
+        self.names += sum(hash(unwrap(tensor.name)) for tensor in tensors)
+
+
 class Ledger:
     """Counts and logs the commits, and keeps their replies for senders that lost them."""
 
     def __init__(self) -> None:
         self.totals = UpdateTotals()
-        self._replies: dict[str, WeightUpdate] = {}
+        self._replies: dict[str, tuple[Identity, WeightUpdate]] = {}
 
-    def repeat(self, update_id: str) -> "RepeatedUpdate | None":
-        reply = self._replies.get(update_id)
-        return RepeatedUpdate(reply) if reply else None
+    def repeat(self, identity: Identity) -> "RepeatedUpdate | None":
+        earlier = self._replies.get(identity.update_id)
+        return earlier and RepeatedUpdate(identity, *earlier)
 
-    def record(self, update_id: str, reply: WeightUpdate, seconds: float) -> None:
-        if update_id:
-            self._replies[update_id] = reply
+    def record(self, identity: Identity, reply: WeightUpdate, seconds: float) -> None:
+        if identity.update_id:
+            self._replies[identity.update_id] = identity, reply
             if len(self._replies) > _REMEMBERED_COMMITS:
                 del self._replies[next(iter(self._replies))]
         self.totals = UpdateTotals(
@@ -61,7 +75,7 @@ class Ledger:
         _log.info(
             "Serving version %d of %s: %.1f MB in %.2f s, generation stalled for %.1f ms",
             reply.policy_version,
-            f"the adapter {quoted(reply.adapter)}" if reply.adapter else "the weights",
+            _target(reply.adapter),
             reply.bytes_received / 1e6,
             seconds,
             reply.stall_seconds * 1e3,
@@ -84,16 +98,34 @@ class Ledger:
 
 
 class RepeatedUpdate:
-    """An `OpenUpdate` whose commit has been made already."""
+    """An `OpenUpdate` whose id has been committed already. It refuses to be another update."""
 
-    def __init__(self, reply: WeightUpdate) -> None:
-        self._reply = reply
+    def __init__(self, identity: Identity, first: Identity, reply: WeightUpdate) -> None:
+        self._identity, self._first, self._reply = identity, first, reply
+        if identity.adapter != first.adapter:
+            raise self._refusal(f"was for {_target(first.adapter)}")
+        if identity.policy_version not in (first.policy_version, reply.policy_version):
+            raise self._refusal(f"made version {reply.policy_version}")
 
     async def write(self, batch: Batch) -> None:
-        pass
+        self._identity.declare(batch.tensors)
 
     async def prepare(self) -> None:
-        pass
+        # A sender that lost its reply asks for it with no tensors.
+        if self._identity.names not in (0, self._first.names):
+            raise self._refusal("had other tensors")
 
     async def commit(self) -> WeightUpdate:
+        await self.prepare()
         return self._reply
+
+    def _refusal(self, difference: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"The update_id {quoted(self._first.update_id)} belongs to an earlier update, which "
+            f"{difference}. Give each update an id of its own, or leave update_id out.",
+            "update_id",
+        )
+
+
+def _target(adapter: str) -> str:
+    return f"the adapter {quoted(adapter)}" if adapter else "the weights"

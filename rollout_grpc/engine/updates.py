@@ -13,7 +13,7 @@ from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpda
 from rollout_grpc.engine.changes import SPOILED, AdapterChange, Change, ModelChange
 from rollout_grpc.engine.engine import Engine
 from rollout_grpc.engine.export import Export, spec_of
-from rollout_grpc.engine.ledger import Ledger, RepeatedUpdate, Turn
+from rollout_grpc.engine.ledger import Identity, Ledger, RepeatedUpdate, Turn
 from rollout_grpc.engine.worker import Worker
 from rollout_grpc.weights.adapters import Factors, adapter_spec, describe_factors, factor_tensors
 from rollout_grpc.weights.store import WeightStore
@@ -67,19 +67,21 @@ class WeightUpdates:
 
     @contextlib.asynccontextmanager
     async def begin(self, manifest: Manifest) -> AsyncIterator[OpenUpdate]:
+        identity = Identity(manifest)
+
         def record(reply: WeightUpdate) -> None:
-            self._ledger.record(manifest.update_id, reply, time.perf_counter() - began)
+            self._ledger.record(identity, reply, time.perf_counter() - began)
 
         async with self._turn:
             began = time.perf_counter()
             with self._ledger.logging_failure():
-                change = await self._worker.run(lambda: self._change(manifest))
+                change = await self._worker.run(lambda: self._change(manifest, identity))
                 if isinstance(change, RepeatedUpdate):
                     yield change
                     return
-                update = self._open = _Update(change, self._worker, record)
+                update = self._open = _Update(change, self._worker, identity, record)
                 try:
-                    await update.write(Batch(manifest.tensors))
+                    await update.run(lambda: change.write(Batch(manifest.tensors)))
                     yield update
                 finally:
                     update.end()
@@ -137,10 +139,10 @@ class WeightUpdates:
             self._open.end()
         await self._worker.close()
 
-    def _change(self, manifest: Manifest) -> Change | RepeatedUpdate:
+    def _change(self, manifest: Manifest, identity: Identity) -> Change | RepeatedUpdate:
         if not self._store.whole:
             self._ledger.forget_replies()
-        if repeated := self._ledger.repeat(manifest.update_id):
+        if repeated := self._ledger.repeat(identity):
             return repeated
         if manifest.adapter:
             return AdapterChange(self._store, self._engine, manifest, manifest.adapter)
@@ -157,26 +159,31 @@ class _Update:
     """A change, as the event loop sees it."""
 
     def __init__(
-        self, change: Change, worker: Worker, record: Callable[[WeightUpdate], None]
+        self,
+        change: Change,
+        worker: Worker,
+        identity: Identity,
+        record: Callable[[WeightUpdate], None],
     ) -> None:
         self._change, self._worker, self._record = change, worker, record
-        self._committed = False
+        self._identity, self._committed = identity, False
 
     async def write(self, batch: Batch) -> None:
-        await self._run(lambda: self._change.write(batch))
+        self._identity.declare(batch.tensors)
+        await self.run(lambda: self._change.write(batch))
 
     async def prepare(self) -> None:
-        await self._run(self._change.prepare)
+        await self.run(self._change.prepare)
 
     async def commit(self) -> WeightUpdate:
-        return await self._run(self._commit)
+        return await self.run(self._commit)
 
     def end(self) -> None:
         """Never waits, so a cancelled caller can call it."""
         self._change.withdraw()
         self._worker.run_later(self._clean_up)
 
-    async def _run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T]) -> T:
         try:
             return await self._worker.run(work)
         except RolloutError as error:

@@ -632,8 +632,10 @@ class WeightManifest(_message.Message):
     one, the response header `rollout-shared-memory` names it. It lasts as long as the call.
     """
     update_id: _builtins.str
-    """The sender's unique name for this update. If one of the latest 256 commits had it, this update
-    changes nothing and gets that commit's reply, so a commit whose reply was lost can be repeated.
+    """The sender's unique name for this update, so that a commit whose reply was lost can be repeated.
+    If one of the latest 256 commits had it, this update changes nothing. It gets that commit's
+    reply if it has the same adapter and version, and the same tensor names or no tensors.
+    Otherwise it is refused.
     """
     checkpoint: _builtins.bool
     """The tensors come from a checkpoint. A name that both the state dict and checkpoints use is

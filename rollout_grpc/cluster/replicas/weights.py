@@ -14,7 +14,7 @@ from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, InFlight, Manifest, ServedWeights, WeightUpdate
-from rollout_grpc.engine.ledger import Ledger, Turn
+from rollout_grpc.engine.ledger import Identity, Ledger, Turn
 from rollout_grpc.engine.updates import OpenUpdate
 
 
@@ -32,8 +32,10 @@ class FleetWeights:
 
     @contextlib.asynccontextmanager
     async def begin(self, manifest: Manifest) -> AsyncIterator[OpenUpdate]:
+        identity = Identity(manifest)
+
         def record(reply: WeightUpdate) -> None:
-            self._ledger.record(manifest.update_id, reply, time.perf_counter() - began)
+            self._ledger.record(identity, reply, time.perf_counter() - began)
 
         fleet, held, update = self._fleet, contextlib.AsyncExitStack(), None
         try:
@@ -42,7 +44,7 @@ class FleetWeights:
             with self._ledger.logging_failure():
                 if fleet.agreed.sleep_level is SleepLevel.WEIGHTS:
                     self._ledger.forget_replies()
-                if repeated := self._ledger.repeat(manifest.update_id):
+                if repeated := self._ledger.repeat(identity):
                     yield repeated
                     return
                 await fleet.wait_for_replica()
@@ -50,7 +52,7 @@ class FleetWeights:
                 version = fleet.agreed.next_version(manifest)
                 labelled = replace(manifest, policy_version=version, update_id="")
                 spread = await held.enter_async_context(SpreadUpdate(fleet.ready, labelled))
-                yield (update := _Update(fleet, spread, labelled, self._store, record))
+                yield (update := _Update(fleet, spread, labelled, self._store, identity, record))
         finally:
             # The turn outlasts a sender that goes away during the commit.
             ending = asyncio.create_task(_end(update, held))
@@ -86,14 +88,16 @@ class _Update:
         spread: SpreadUpdate,
         manifest: Manifest,
         store: Store,
+        identity: Identity,
         record: Callable[[WeightUpdate], None],
     ) -> None:
         self._fleet, self._spread, self._manifest = fleet, spread, manifest
-        self._packer, self._record = Packer(store), record
+        self._packer, self._identity, self._record = Packer(store), identity, record
         self._kept: list[Stored] = []
         self.committing: asyncio.Task[WeightUpdate] | None = None
 
     async def write(self, batch: Batch) -> None:
+        self._identity.declare(batch.tensors)
         await self._send(await asyncio.to_thread(self._packer.add, batch))
 
     async def prepare(self) -> None:
