@@ -54,9 +54,11 @@ class Executor:
             score(scored, [job.targets(plan[job].logits) for job in scorers]) if scorers else []
         )
         for sampler, drawn in zip(samplers, draws, strict=True):
-            self._advance(sampler, partial(sampler.advance, drawn))
+            if drawn or not self._scheduler.isolate(sampler):
+                self._advance(sampler, partial(sampler.advance, drawn))
         for scorer, positions in zip(scorers, scores, strict=True):
-            self._advance(scorer, partial(scorer.advance, plan[scorer].logits, positions))
+            if positions or not self._scheduler.isolate(scorer):
+                self._advance(scorer, partial(scorer.advance, plan[scorer].logits, positions))
 
     def _execute_singly(self, plan: dict[Job, Span]) -> None:
         for job, span in plan.items():

@@ -107,6 +107,19 @@ class Scheduler(Generic[S]):
             else:
                 self.preempt(sequence)
 
+    def isolate(self, sequence: S) -> bool:
+        """For a sequence whose logits are not finite. Returns whether it gets another try.
+
+        Attention multiplies hidden values by zero, so an overflow can spoil the slots of earlier
+        tokens too. They may be this sequence's, or another's that it has shared.
+        """
+        if sequence.isolated or not self._share_prefixes:
+            return False
+        self.pool.retire(sequence.namespace)
+        self.preempt(sequence)
+        sequence.isolated = True
+        return True
+
     def preempt(self, sequence: S) -> None:
         """Takes a sequence's slots, and puts it first in the queue."""
         self.remove(sequence)
@@ -117,7 +130,8 @@ class Scheduler(Generic[S]):
         if len(self.running) >= self._max_sequences:
             return False
         root = self.pool.root(sequence.namespace)
-        sequence.slots.extend(self.pool.share(root, sequence.keys(0, sequence.logits_from)))
+        if not sequence.isolated:
+            sequence.slots.extend(self.pool.share(root, sequence.keys(0, sequence.logits_from)))
         # Without room for everyone's next token, it would be preempted at once.
         promised = sum(other.uncomputed + 1 for other in self.running)
         if self.pool.available < promised + sequence.uncomputed:
@@ -138,7 +152,7 @@ class Scheduler(Generic[S]):
         slots, start = sequence.slots, len(sequence.slots)
         token_ids = sequence.token_ids[start : start + count]
         keys, root = sequence.keys(start, start + count), self.pool.root(sequence.namespace)
-        shared = self._share_prefixes and not sequence.stale
+        shared = self._share_prefixes and not (sequence.stale or sequence.isolated)
         if shared:
             # A cached token whose logits are wanted is computed again, but stored only once.
             slots.extend(self.pool.share(slots[-1] if slots else root, keys))

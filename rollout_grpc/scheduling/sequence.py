@@ -25,6 +25,8 @@ class Sequence:
         """How many tokens it found in the cache before its first result."""
         self.stale = False
         """Its cache dates from before a commit, so it shares none of it."""
+        self.isolated = False
+        """It neither reads another sequence's slots nor offers its own."""
         self._first_logits = logits_from
         self._prompt_keys = prompt_keys
 
