@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.flags import Parser, number, whole_number
+from rollout_grpc.core.machine import raise_open_file_limit
 from rollout_grpc.core.weights import DType
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.server import process
@@ -162,6 +163,7 @@ def _show_our_log() -> None:
 def main() -> None:
     arguments = parse_arguments(sys.argv[1:])
     _show_our_log()
+    raise_open_file_limit()
     try:
         engine, scale = engine_options(arguments), scale_options(arguments)
         scale.check(engine)

@@ -13,13 +13,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.cluster.replicas import on_ray
 from rollout_grpc.cluster.replicas.fleet import Fleet
 from rollout_grpc.cluster.sharding.group import Group
 from rollout_grpc.core.errors import StartupError
+from rollout_grpc.core.machine import usable_cores
 from rollout_grpc.engine.options import EngineOptions
 
 if TYPE_CHECKING:  # They import torch, which waits until the other processes are on their way.
@@ -36,7 +35,7 @@ def launch(
     processes = (scale.replicas or 1) * scale.tensor_parallel
     if options.threads is None:
         given = scale.cpus_per_replica
-        threads = given // scale.tensor_parallel if given else _cores() // processes
+        threads = given // scale.tensor_parallel if given else usable_cores() // processes
         options = replace(options, threads=max(1, threads))
     if scale.replicas is not None:
         return launch_replicas(load_engine, options, scale, progress, loop)
@@ -115,8 +114,3 @@ def launch_replicas(
         codec = load_codec(options)
         fleet = opening.result()
         return ReplicatedBackend(fleet, options, codec, on_ray.store, cleanup.pop_all().close)
-
-
-def _cores() -> int:
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

@@ -12,6 +12,7 @@ from rollout_grpc.engine.jobs import Prompt, SampleJob, ScoreJob
 from rollout_grpc.engine.mailbox import Outbox
 from rollout_grpc.model.image_reader import ImageReader
 from rollout_grpc.model.text import TextCodec
+from rollout_grpc.tokenization.detokenizer import NO_CONTEXT, Detokenizer
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Admission:
             stop_token_ids |= self.end_of_sequence_ids
         max_length = length + (params.max_tokens or self.max_model_len)
         seed = secrets.randbits(64) if params.seed is None else params.seed
+        vocabulary = self.codec.vocabulary
+        opens_turn = request.chat_reply or request.messages
+        context = NO_CONTEXT if opens_turn else vocabulary.context(prompt.token_ids)
         return [
             SampleJob(
                 request,
@@ -62,7 +66,7 @@ class Admission:
                 seed=seed,
                 max_length=min(max_length, self.max_model_len),
                 stop_token_ids=stop_token_ids,
-                text=self.codec.stream(params.stop),
+                text=Detokenizer(vocabulary, params.stop, context),
             )
             for sample in request.resume or map(Resumption, range(request.n))
         ]

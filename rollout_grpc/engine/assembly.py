@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rollout_grpc.core.catalog import first_few
 from rollout_grpc.core.errors import StartupError
+from rollout_grpc.core.machine import usable_cores
 from rollout_grpc.core.weights import DType
 from rollout_grpc.engine.admission import Admission
 from rollout_grpc.engine.engine import Engine
 from rollout_grpc.engine.jobs import Job
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.cache import free_memory
-from rollout_grpc.model.conventions import stated_context
+from rollout_grpc.model.conventions import has_dynamic_rope, longest_context, stated_context
 from rollout_grpc.model.devices import fast_dtype, pick_device
 from rollout_grpc.model.isolation import AdaptersApart
-from rollout_grpc.model.loading import Checkpoint, end_of_sequence_ids
+from rollout_grpc.model.loading import Checkpoint
 from rollout_grpc.model.runner import Runner
 from rollout_grpc.model.selection import FLAT, Choice, Wishes, choose_runner
 from rollout_grpc.model.text import NO_VISION, TextCodec
@@ -64,8 +66,7 @@ def assemble(options: EngineOptions, progress: Progress, hooks: Hooks = _ALONE) 
 
     OpenMP keeps one team per calling thread, and a second team makes both sleep at every barrier.
     """
-    if options.threads is not None:
-        torch.set_num_threads(options.threads)
+    torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cores()))
     device = pick_device(options.device)
     if options.deterministic and device.type != "cpu":
         raise StartupError(f"--deterministic holds on a CPU only, and the device is {device}.")
@@ -76,6 +77,8 @@ def assemble(options: EngineOptions, progress: Progress, hooks: Hooks = _ALONE) 
 
     progress(f"Loading the weights as {served_dtype} on {device}")
     model = checkpoint.load_model(dtype, device, **hooks.load_options(checkpoint.config))
+    if unused := checkpoint.unused_tensors:
+        progress(f"The model has no use for some of the checkpoint's tensors: {first_few(unused)}")
     codec, images = checkpoint.load_codec()
     if codec.tokenizer is None:
         progress(
@@ -115,11 +118,12 @@ def assemble(options: EngineOptions, progress: Progress, hooks: Hooks = _ALONE) 
             f"There is no room for a cache of {capacity} tokens. Lower --kv-cache-tokens."
         ) from error
 
+    codec.max_model_len = context
     admission = Admission(
         codec,
         checkpoint.config.get_text_config(decoder=True).vocab_size,
         context,
-        end_of_sequence_ids(model, codec.tokenizer),
+        checkpoint.end_of_sequence_ids(model, codec.tokenizer),
         choice.images,
         choice.routing_refusal,
     )
@@ -175,9 +179,16 @@ def _scheduler(
 
 
 def _context_length(config: PreTrainedConfig, options: EngineOptions) -> int:
-    limit = stated_context(config)
+    limit = longest_context(config)
     if limit and options.max_model_len and options.max_model_len > limit:
+        way_out = "Lower it, or extend the model with linear or yarn rope scaling in config.json."
+        if has_dynamic_rope(config):
+            way_out = (
+                "Beyond them its dynamic rope scaling changes earlier positions with every token, "
+                f"so no logprob would be that of a forward pass. {way_out}"
+            )
         raise StartupError(
-            f"--max-model-len is {options.max_model_len}, but the model has {limit} positions."
+            f"--max-model-len is {options.max_model_len}, but the model has {limit} positions. "
+            + way_out
         )
-    return options.max_model_len or limit or _UNSTATED_CONTEXT
+    return options.max_model_len or stated_context(config) or _UNSTATED_CONTEXT

@@ -13,8 +13,8 @@ from rollout_grpc.model.routing import Routing
 from rollout_grpc.model.runner import Context
 from rollout_grpc.model.sampling import Draw, DrawRequest
 from rollout_grpc.model.scoring import Positions, Targets
-from rollout_grpc.model.text import TextStream
 from rollout_grpc.scheduling.sequence import Sequence
+from rollout_grpc.tokenization.detokenizer import Detokenizer
 
 
 class Prompt(NamedTuple):
@@ -53,7 +53,7 @@ class SampleJob(_Job):
         seed: int,
         max_length: int,
         stop_token_ids: frozenset[int],
-        text: TextStream,
+        text: Detokenizer,
     ) -> None:
         tokens = prompt.token_ids + sample.token_ids
         super().__init__(tokens, len(tokens) - 1, request.adapter, prompt.keys)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
+
+from rollout_grpc.core.machine import available_memory
 
 _CACHE_LINE = 64
 
@@ -54,14 +55,7 @@ def free_memory(device: torch.device) -> int:
     """Bytes that this process may still take on the device, within its container's limit."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    available: int = psutil.virtual_memory().available
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        try:
-            with open(path) as limit:
-                available = min(available, int(limit.read()) - psutil.Process().memory_info().rss)
-        except (OSError, ValueError):  # No such controller, or no limit.
-            continue
-    return available
+    return available_memory()
 
 
 def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -33,13 +33,29 @@ def stated_context(config: PreTrainedConfig) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
+def longest_context(config: PreTrainedConfig) -> int | None:
+    """The stated context, or what rope scaling extends it to."""
+    if (stated := stated_context(config)) is None:
+        return None
+    lengths = [stated]
+    for rope in _rope_tables(config):
+        if rope.get("rope_type") in ("linear", "yarn", "llama3", "longrope"):
+            original = rope.get("original_max_position_embeddings") or stated
+            lengths.append(int(original * (rope.get("factor") or 1)))
+    return max(lengths)
+
+
+def has_dynamic_rope(config: PreTrainedConfig) -> bool:
+    return any("dynamic" in str(rope.get("rope_type")) for rope in _rope_tables(config))
+
+
 def rotary_threshold(config: PreTrainedConfig) -> int | None:
     """A sequence longer than this has other rotary frequencies, from its first token on.
 
     Dynamic scaling has no such length here: it begins only beyond the stated context.
     """
     text = config.get_text_config(decoder=True)
-    for rope in _tables(getattr(text, "rope_parameters", None) or {}):
+    for rope in _rope_tables(config):
         if rope.get("rope_type") in ("longrope", "su") or "long_mscale" in rope:
             name = "original_max_position_embeddings"
             return int(rope.get(name) or getattr(text, name))
@@ -54,7 +70,8 @@ def use_attention(model: PreTrainedModel, implementation: str) -> None:
         config._attn_implementation = {"": implementation}
 
 
-def _tables(parameters: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def _rope_tables(config: PreTrainedConfig) -> Iterator[Mapping[str, Any]]:
     """There may be one for each type of layer."""
+    parameters = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
     yield parameters
     yield from (value for value in parameters.values() if isinstance(value, Mapping))

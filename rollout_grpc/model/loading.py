@@ -1,7 +1,9 @@
 """Reads a checkpoint, whole, or says in one line why it cannot."""
 
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+from transformers.utils.hub import cached_file
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.model.conventions import use_attention
@@ -27,6 +31,8 @@ from rollout_grpc.model.processors import load_processor, parts_template
 from rollout_grpc.model.text import NO_VISION, TextCodec
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+_OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward|Regression")
+_OTHER_HEADS = re.compile(r"(score|classifier|qa_outputs)\.")
 
 
 class Checkpoint:
@@ -57,6 +63,10 @@ class Checkpoint:
             raise StartupError(
                 f"{name!r} is an encoder ({self.config.model_type}), not a causal language model."
             )
+        if (named := self.config.architectures) and all(map(_OTHER_TASKS.search, named)):
+            raise self._not_a_language_model(f"it is a {named[0]}")
+        self.unused_tensors: list[str] = []
+        """The checkpoint's tensors that the loaded model has no place for."""
         self._has_vision = _has_vision(self.config)
         if getattr(self.config, "quantization_config", None):
             raise StartupError(
@@ -74,6 +84,11 @@ class Checkpoint:
                 self._source, dtype=dtype, output_loading_info=True, **self._trust, **placement
             )
         model, report = loaded
+        self.unused_tensors = sorted(report["unexpected_keys"])
+        # With tied embeddings no tensor is missing, and transformers would make up the head.
+        head = next(filter(_OTHER_HEADS.match, self.unused_tensors), None)
+        if head and type(model).__name__ not in (self.config.architectures or ()):
+            raise self._not_a_language_model(f"its head is {head!r}")
         # transformers fills a missing tensor with random values, and only warns.
         if missing := sorted(report["missing_keys"]):
             raise StartupError(
@@ -108,15 +123,58 @@ class Checkpoint:
         )
         return codec, images
 
+    def end_of_sequence_ids(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
+    ) -> frozenset[int]:
+        """The tokenizer's and the generation config's, which is read for nothing else."""
+        stated = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        # transformers takes a file that it cannot parse for one that is absent.
+        if self._folder and (file := self._folder / "generation_config.json").exists():
+            with self._reading("read generation_config.json in"):
+                stated = json.loads(file.read_bytes()).get("eos_token_id")
+        listed = stated if isinstance(stated, list) else [] if stated is None else [stated]
+        if any(type(number) is not int for number in listed):
+            raise StartupError(
+                f"The generation config of {self._source!r} has the eos_token_id {stated!r}, "
+                "but that must be a token id or a list of them."
+            )
+        # The model's config comes last, since it often holds its family's default.
+        text = self.config.get_text_config(decoder=True)
+        own = _ids(listed) | _ids(getattr(tokenizer, "eos_token_id", None))
+        return own or _ids(getattr(text, "eos_token_id", None))
+
     def _load_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """`None` for a folder without one, where transformers would make up an empty one."""
         if self._folder and not any(any(self._folder.glob(name)) for name in _TOKENIZER_FILES):
             return None
         with self._reading("load the tokenizer of"):
+            # mistral-common's back end has no chat template, and lists no special tokens.
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self._source, **self._trust
+                self._source, mistral_format=False, **self._trust
             )
-        return tokenizer
+            complete = tokenizer.eos_token and tokenizer.chat_template
+            if complete or not (tekken := self._file("tekken.json")):
+                return tokenizer
+            converted: PreTrainedTokenizerBase = convert_tekken_tokenizer(tekken)
+        if tokenizer.eos_token:
+            tokenizer.chat_template = converted.chat_template
+            return tokenizer
+        converted.add_bos_token = True
+        return converted
+
+    def _file(self, name: str) -> str | None:
+        return cached_file(
+            self._source,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+
+    def _not_a_language_model(self, reason: str) -> StartupError:
+        return StartupError(
+            f"{self._source!r} was not trained to predict the next token: {reason}. "
+            "Serve the language model that it was made from."
+        )
 
     @contextmanager
     def _reading(self, action: str) -> Iterator[None]:
@@ -143,11 +201,5 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 
-def end_of_sequence_ids(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
-) -> frozenset[int]:
-    """Those of the generation config, which is read for nothing else; or else the tokenizer's."""
-    ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    if ids is None and tokenizer is not None:
-        ids = tokenizer.eos_token_id
-    return frozenset([ids] if isinstance(ids, int) else ids or ())
+def _ids(value: int | Iterable[int] | None) -> frozenset[int]:
+    return frozenset([value] if isinstance(value, int) else value or ())

@@ -9,46 +9,12 @@ from transformers import PreTrainedTokenizerBase
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest
+from rollout_grpc.core.limits import MAX_TOKENS
+from rollout_grpc.tokenization.detokenizer import Vocabulary
 
 NO_VISION = "The served model reads text alone, so it takes no images."
-_INCOMPLETE = "\ufffd"
-
-
-class TextStream:
-    """Decodes token by token. It holds back half a character, and what may begin a stop string."""
-
-    def __init__(self, decode: Callable[[list[int]], str], stop: Sequence[str]) -> None:
-        self._decode, self._stop = decode, stop
-        # A token's text depends on the one before it, so the window starts with decoded tokens.
-        self._window: list[int] = []
-        self._settled_tokens = self._settled_length = 0
-        self._ready: list[str] = []
-        self._held = self._unsettled = ""
-        self._hold = max(map(len, stop), default=1) - 1
-
-    def add(self, token: int) -> bool:
-        """Returns whether a stop string has appeared. The text then ends before it."""
-        self._window.append(token)
-        self._unsettled = self._decode(self._window)[self._settled_length :]
-        text = self._held + self._unsettled
-        searched = text.rstrip(_INCOMPLETE)
-        if found := [at for stop in self._stop if (at := searched.find(stop)) >= 0]:
-            self._held, self._unsettled = text[: min(found)], ""
-            return True
-        if self._unsettled and searched == text:
-            del self._window[: self._settled_tokens]
-            self._settled_tokens = len(self._window)
-            self._settled_length = len(self._decode(self._window))
-            cut = max(0, len(text) - self._hold)
-            self._ready.append(text[:cut])
-            self._held, self._unsettled = text[cut:], ""
-        return False
-
-    def take(self, *, last: bool) -> str:
-        """The text since the previous call."""
-        text = "".join(self._ready)
-        self._ready.clear()
-        return text + self._held + self._unsettled if last else text
+# Tokenising takes some 200 bytes of memory for each token, so long texts are counted in slices.
+_SLICE_CHARACTERS = 1 << 14
 
 
 class TextCodec:
@@ -65,13 +31,22 @@ class TextCodec:
         """`chat_template` is a processor's, which takes each message as a list of parts."""
         self.tokenizer, self.model_type = tokenizer, model_type
         self._template, self._image_refusal = chat_template, image_refusal
-        self._decode: Callable[[list[int]], Any] = lambda _: ""
+        self.max_model_len = MAX_TOKENS
+        """Text that is far longer is refused before it is tokenised."""
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer, special = self.tokenizer, self.special_tokens
+        if tokenizer is None:
+            return Vocabulary(lambda _: "", lambda _: False)
         if backend := getattr(tokenizer, "backend_tokenizer", None):
-            self._decode = partial(backend.decode, skip_special_tokens=True)
-        elif tokenizer is not None:
-            self._decode = partial(
-                tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            return Vocabulary(
+                backend.decode,
+                lambda token: token not in special and backend.id_to_token(token) is not None,
             )
+        decode: Any = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        known = set(tokenizer.get_vocab().values()) - {*special, *tokenizer.all_special_ids}
+        return Vocabulary(decode, known.__contains__)
 
     def check_fits(self, field: str, characters: int, context: int) -> None:
         """Tokenising a text that is far too long would take seconds, and gigabytes."""
@@ -95,7 +70,25 @@ class TextCodec:
         text = edit(request.prompt or self._render(_chat_of(request)))
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         bare = bool(request.prompt) and not has_bos
-        return tuple(tokenizer.encode(text, add_special_tokens=bare))
+        field = "prompt" if request.prompt else "messages"
+        return self.tokenize(text, field, add_special_tokens=bare)
+
+    def tokenize(self, text: str, field: str, *, add_special_tokens: bool) -> tuple[int, ...]:
+        tokenizer, context = self._require("a text or chat prompt"), self.max_model_len
+        if len(text) > _SLICE_CHARACTERS and len(text.encode(errors="replace")) > 8 * context:
+            tokens = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                part = text[start : start + _SLICE_CHARACTERS]
+                tokens += len(tokenizer.encode(part, add_special_tokens=False, verbose=False))
+                # The cuts split a few tokens, so only a count that is clearly too high decides.
+                if tokens > 2 * context:
+                    raise InvalidRequestError(
+                        f"The prompt's first {start + len(part):,} characters take about "
+                        f"{tokens:,} tokens, but the context holds {context:,}. Shorten it, or "
+                        "raise --max-model-len.",
+                        field,
+                    )
+        return tuple(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_chat(self, chat: list[dict[str, Any]], **options: Any) -> tuple[int, ...]:
         """`options` go to the chat template: `tools`, for one.
@@ -103,8 +96,7 @@ class TextCodec:
         A message's content is a string, or a list of `text` and `image` parts. Each image gets its
         place, which is not expanded.
         """
-        text = self._render(chat, **options)
-        return tuple(self._require("a chat prompt").encode(text, add_special_tokens=False))
+        return self.tokenize(self._render(chat, **options), "messages", add_special_tokens=False)
 
     def _render(self, chat: list[dict[str, Any]], **options: Any) -> str:
         tokenizer = self._require("a chat prompt")
@@ -135,14 +127,10 @@ class TextCodec:
             return message | {"content": [{"type": "text", "text": content}]}
         return message
 
-    def stream(self, stop: Sequence[str]) -> TextStream:
-        if stop:
-            self._require("a stop string")
-        return TextStream(self._decode, stop)
-
     def stop_token_ids(self, stop: Sequence[str]) -> frozenset[int]:
         """Of the stop strings that are special tokens, which a sample's text leaves out."""
         for string in stop:
+            self._require("a stop string")
             inside = next((token for token in self._special_ids if token in string), None)
             if inside and string not in self._special_ids:
                 raise InvalidRequestError(

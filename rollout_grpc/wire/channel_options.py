@@ -23,6 +23,11 @@ SERVER_OPTIONS: Options = (
     # By default a client that pings during a quiet call is cut off with "Too many pings".
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # By default gRPC cancels calls when over 1,000 wait for the event loop to take them, or one
+    # has waited for 30 s. The backend's own queue is bounded, and says when to come back.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
 )
 
 CHANNEL_OPTIONS: Options = (

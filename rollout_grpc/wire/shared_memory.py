@@ -42,12 +42,12 @@ class Ring:
 
     @classmethod
     def create(cls) -> Self | None:
-        """Returns None where there is no /dev/shm, or no room in it."""
+        """Returns None where there is no /dev/shm, no room in it, or no file descriptor left."""
         if sys.platform != "linux":
             return None
-        _remove_orphans()
         path = _FOLDER / f"rollout-grpc-{secrets.token_hex(16)}"
         try:
+            _remove_orphans()
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError:
             return None

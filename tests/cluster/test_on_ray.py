@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -228,3 +229,19 @@ def test_a_local_ray_with_sharded_replicas_is_closed_and_dies_with_the_server(fo
         server.process.kill()
         wait_until(lambda: all_ended(processes), 60)
         assert not Path(logs.removeprefix("--log_dir=")).exists()
+
+
+def test_under_uv_run_the_working_folder_is_not_uploaded(folder, tmp_path):
+    uv = pytest.importorskip("uv").find_uv_bin()
+    with open(tmp_path / "data.bin", "wb") as large:
+        large.truncate(560_000_000)
+    launcher = tmp_path / "python"
+    launcher.write_text(
+        f'#!/bin/sh\nexec "{uv}" run --no-project --offline "{sys.executable}" "$@"\n'
+    )
+    launcher.chmod(0o755)
+    with (
+        running_server(folder, "--replicas", 1, python=launcher, cwd=tmp_path) as server,
+        RolloutClient(server.address) as client,
+    ):
+        assert len(client.generate(PROMPT, max_tokens=2, ignore_eos=True)[0].token_ids) == 2

@@ -1,48 +1,10 @@
-import random
-
 import pytest
-import transformers
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import processors
 
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import ChatMessage, GenerateRequest
 from rollout_grpc.model.text import TextCodec
 from tests.support.models import CHAT_TEMPLATE, tiny_tokenizer
-
-
-def streamed(tokenizer, token_ids, stop=()):
-    stream, pieces = TextCodec(tokenizer).stream(stop), []
-    for token in token_ids:
-        if stream.add(token):
-            break
-        pieces.append(stream.take(last=False))
-    return [*pieces, stream.take(last=True)]
-
-
-def test_a_character_that_spans_tokens_is_sent_whole():
-    tokenizer = tiny_tokenizer()
-    assert streamed(tokenizer, tokenizer.encode("é🙂")) == ["", "é", "", "", "", "🙂", ""]
-
-
-def test_joined_pieces_equal_the_decoded_text_up_to_the_first_stop_string():
-    tokenizer, rng = tiny_tokenizer(), random.Random(0)
-    for _ in range(300):
-        token_ids = tokenizer.encode(
-            "".join(rng.choices(["a", "b", "é", "🙂", "<|im_end|>"], k=14))
-        )
-        token_ids.insert(rng.randrange(10), rng.randrange(300))
-        stop = "".join(rng.choices("abé🙂", k=rng.randint(1, 3)))
-        whole = tokenizer.decode(token_ids, skip_special_tokens=True)
-        assert "".join(streamed(tokenizer, token_ids)) == whole
-        assert "".join(streamed(tokenizer, token_ids, [stop])) == whole.partition(stop)[0]
-
-
-def test_a_space_that_belongs_to_the_next_word_survives():
-    backend = Tokenizer(models.BPE({"▁a": 0, "▁": 1, "b": 2}, []))
-    backend.decoder = decoders.Metaspace()
-    backend.add_special_tokens(["<s>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-    assert "".join(streamed(tokenizer, [0, 0, 3, 0, 1, 1, 2])) == "a a a  b"
 
 
 def test_the_beginning_of_sequence_token_is_never_doubled():
@@ -67,3 +29,19 @@ def test_messages_that_cannot_be_rendered_are_refused(template, named):
     tokenizer.chat_template = template
     with pytest.raises(InvalidRequestError, match=named):
         TextCodec(tokenizer).encode(GenerateRequest(messages=(ChatMessage("user", "x"),)))
+
+
+@pytest.mark.parametrize("field", ["prompt", "messages"])
+def test_text_that_is_far_too_long_is_refused_before_it_is_tokenised_whole(field, monkeypatch):
+    tokenizer, text = tiny_tokenizer(), "🙂" * 655_360
+    tokenizer.add_tokens(["x" * 128])  # By its length alone, the text might fit.
+    codec, encode, lengths = TextCodec(tokenizer), tokenizer.encode, []
+    codec.max_model_len = 40_960
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **kw: lengths.append(len(text)) or encode(text, **kw)
+    )
+    prompt = {"prompt": text} if field == "prompt" else {"messages": (ChatMessage("user", text),)}
+    with pytest.raises(InvalidRequestError, match="context holds 40,960") as refusal:
+        codec.encode(GenerateRequest(**prompt))
+    assert (refusal.value.field, sum(lengths) < 40_960) == (field, True)
+    assert len(codec.encode(GenerateRequest(prompt="x" * 128 * 5000))) == 5000

@@ -65,6 +65,16 @@ def tiny_tokenizer():
     )
 
 
+def sentencepiece_tokenizer():
+    """Llama 2's kind: a word carries its space, the first loses it, and bytes fill the gaps."""
+    words = ["the", "boat", "is", "red"]
+    merges = [("▁" + word[:end], word[end]) for word in words for end in range(len(word))]
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "<unk>", "▁"]
+    pieces += [*sorted(set("".join(words))), *(left + right for left, right in merges)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    return transformers.LlamaTokenizer(vocabulary, merges, chat_template=CHAT_TEMPLATE)
+
+
 def save_checkpoint(model, folder, tokenizer=None, **options):
     model.save_pretrained(folder, **options)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)

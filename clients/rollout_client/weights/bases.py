@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import xxhash
 
 from rollout_client.connection import Connection
 from rollout_client.weights.batches import BatchWriter
 from rollout_grpc.core.deltas import Words, encode_delta
+from rollout_grpc.core.machine import available_memory
 from rollout_grpc.core.weights import ServedTensor, ServedWeights, TensorSpec
 
 # Unasked, the copy may take no more than this share of the host's available memory.
@@ -47,7 +47,7 @@ class Bases:
         total = sum(size for _, size in sizes)
         if 2 * sum(size for dtype, size in sizes if dtype.itemsize == 2) < total:
             return False
-        return bool(self) or total <= _MEMORY_SHARE * psutil.virtual_memory().available
+        return bool(self) or total <= _MEMORY_SHARE * available_memory()
 
     def send(
         self, writer: BatchWriter, name: str, served: ServedTensor, chunks: Iterable[memoryview]

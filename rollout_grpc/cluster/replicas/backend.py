@@ -40,6 +40,7 @@ class ReplicatedBackend:
         self._fleet, self._agreed, self._release = fleet, fleet.agreed, release
         self._model = options.model
         self._latest = fleet.ready[0].info
+        codec.max_model_len = self._latest.max_model_len
         self._requests = Requests(fleet)
         self._queue = QueueLimit(options.max_queued_sequences)
 

@@ -26,6 +26,8 @@ QUIET = {
     # Despite its name it holds on Linux too. Ray then takes loopback for its own address, where it
     # would look for the route to a public DNS server, and listens nowhere else.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Under `uv run`, Ray would upload the working folder and build an environment from it.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _LEAN = {
     "RAY_enable_worker_prestart": "0",

@@ -1,5 +1,6 @@
 """Compiles the kernels for this processor, once, and keeps the result."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -7,6 +8,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -37,29 +39,58 @@ def load_kernels(dtype: torch.dtype, target: str = "native") -> ctypes.CDLL:
         identity.update(repr(command).encode())
         for source in sorted(_SOURCES.glob("*.[ch]")):
             identity.update(source.read_bytes())
-        return abi.declare(_open(command, f"kernels-{identity.hexdigest()[:20]}.so"))
+        name = f"kernels-{identity.hexdigest()[:20]}"
+        library = _cached(name) or _keep(name, _compile(command))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise KernelsUnavailableError(f"they need a C compiler with OpenMP ({error})") from error
+    return abi.declare(_load(library))
 
 
-def _open(command: list[str], name: str) -> ctypes.CDLL:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = Path(home, "rollout_grpc")
-    try:
-        return ctypes.CDLL(str(cache / name))
-    except OSError:
-        pass
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(dir=cache)
-        keep = True
-    except OSError:  # A read-only home costs a compilation at every start.
-        folder = tempfile.TemporaryDirectory()
-        keep = False
-    with folder:
-        built = Path(folder.name, name)
+def _cache_path(name: str, library: bytes) -> Path:
+    """The name holds a checksum, since loading a library that is cut short ends in SIGBUS."""
+    return _cache_folder() / f"{name}-{hashlib.sha256(library).hexdigest()[:20]}.so"
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rollout_grpc")
+
+
+def _cached(name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        for path in _cache_folder().glob(f"{name}-*.so"):
+            if path == _cache_path(name, library := path.read_bytes()):
+                return library
+    return None
+
+
+def _compile(command: list[str]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernels.so")
         _run([*command, "-shared", str(_SOURCES / "kernels.c"), "-o", str(built), "-lm"])
-        return ctypes.CDLL(str(built.replace(cache / name) if keep else built))
+        return built.read_bytes()
+
+
+def _keep(name: str, library: bytes) -> bytes:
+    """A cache folder that is full or read-only costs a compilation at every start."""
+    with contextlib.suppress(OSError):
+        _cache_folder().mkdir(parents=True, exist_ok=True)
+        _cache_path(name, library).write_bytes(library)
+    return library
+
+
+def _load(library: bytes) -> ctypes.CDLL:
+    """From a private copy, which no `noexec` mount forbids and no other process can cut short."""
+    try:
+        if sys.platform == "linux":
+            # It stays open, because the loader takes two libraries with one path for the same.
+            descriptor = os.memfd_create("rollout-kernels")
+            os.write(descriptor, library)
+            return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        with tempfile.NamedTemporaryFile(suffix=".so", buffering=0) as file:
+            file.write(library)
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise KernelsUnavailableError(f"they were built, but cannot be loaded ({error})") from error
 
 
 def _run(command: list[str]) -> bytes:

@@ -34,6 +34,7 @@ async def chat(body: ChatBody, served: Provided) -> Response:
         max_tokens=min(limits, default=None),
         score_k=body.prompt_logprobs,
         images=images,
+        chat_reply=not body.continue_final_message,
         top_logprobs=body.top_logprobs,
         return_prompt_token_ids=body.return_token_ids,
         stream=body.stream,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.tokenization.detokenizer import Detokenizer, Vocabulary
 
 if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
     from rollout_grpc.model.text import TextCodec
@@ -56,8 +57,6 @@ class MessageParser:
         tools: list[Json],
         stop: tuple[str, ...],
     ) -> None:
-        from rollout_grpc.model.text import TextStream
-
         tokenizer: Any = codec.tokenizer
         self._fields, self._specials = template["fields"], codec.special_tokens
         make = partial(tokenizer.get_response_parser, template, prefix=list(prompt), tools=tools)
@@ -66,7 +65,7 @@ class MessageParser:
         self._decoder = None
         if stop or not (tokenizer.is_fast and "token_ids" in inspect.signature(make).parameters):
             decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-            self._decoder = TextStream(decode, stop)
+            self._decoder = Detokenizer(Vocabulary(decode, lambda _: True), stop)
         self._parser = make() if self._decoder else make(token_ids=True)
         self._sampled_specials: set[str] = set()
         self._text = ""

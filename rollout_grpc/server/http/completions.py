@@ -73,7 +73,7 @@ def _encode(served: Served, body: CompletionBody, text: str) -> tuple[int, ...]:
     codec, request = served.backend.codec, GenerateRequest(prompt=text)
     if body.add_special_tokens or codec.tokenizer is None:
         return codec.encode(request)
-    return tuple(codec.tokenizer.encode(text, add_special_tokens=False))
+    return codec.tokenize(text, "prompt", add_special_tokens=False)
 
 
 class _TextChoices(Choices):

@@ -1,0 +1,109 @@
+"""Turns sampled tokens into text as they come, in time that is linear in their number."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_INCOMPLETE = "\ufffd"
+_CHARACTER_TOKENS = 4
+"""A character has at most so many bytes, and a token at least one."""
+_MAX_PENDING_TOKENS = 2 * _CHARACTER_TOKENS
+_MAX_CONTEXT_TOKENS = 64
+
+
+class Context(NamedTuple):
+    """Tokens whose text has been given out."""
+
+    token_ids: tuple[int, ...] = ()
+    text: str = ""
+
+
+NO_CONTEXT = Context()
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    decode: Callable[[list[int]], str]
+    has_text: Callable[[int], bool]
+    """False for special tokens and for ids beyond the tokenizer's, which `decode` leaves out."""
+
+    def context(self, token_ids: Sequence[int]) -> Context:
+        """As much of their end as the text of the next tokens depends on."""
+        tail: list[int] = []
+        text = ""
+        for token in filter(self.has_text, reversed(token_ids)):
+            tail.insert(0, token)
+            text = self.decode(tail)
+            # Starting inside a character would spoil a byte-fallback decoder's whole run of bytes.
+            if text[:1] not in ("", _INCOMPLETE) or len(tail) == _MAX_CONTEXT_TOKENS:
+                break
+        # Ending inside one does so too, and hides the whole characters before it.
+        for cut in range(1, _CHARACTER_TOKENS) if text.endswith(_INCOMPLETE) else ():
+            whole = self.decode(tail[:-cut])
+            if len(whole.rstrip(_INCOMPLETE)) > len(text.rstrip(_INCOMPLETE)):
+                text = whole + _INCOMPLETE
+        return Context(tuple(tail), text)
+
+
+class Detokenizer:
+    """It holds back half a character, and what may begin a stop string.
+
+    A token's text depends on its neighbours, so each is decoded in a short window that starts with
+    its context. tokenizers' `DecodeStream` is no faster, and does not serve here: its window grows
+    without bound on special tokens and stray bytes, and it cannot give up what it holds at the end.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, stop: Sequence[str] = (), context: Context = NO_CONTEXT
+    ) -> None:
+        self._vocabulary, self._stop, self._context = vocabulary, stop, context
+        self._pending: list[int] = []
+        self._ready: list[str] = []
+        self._held = self._incomplete = ""
+        self._hold = max(map(len, stop), default=1) - 1
+
+    def add(self, token: int) -> bool:
+        """Returns whether a stop string has appeared. The text then ends before it."""
+        if not self._vocabulary.has_text(token):
+            return False
+        settled = self._settle(token)
+        text = self._held + settled
+        if self._stop:
+            searched = text + self._incomplete.rstrip(_INCOMPLETE)
+            if found := [at for stop in self._stop if (at := searched.find(stop)) >= 0]:
+                self._held, self._incomplete = searched[: min(found)], ""
+                return True
+        cut = max(0, len(text) - self._hold)
+        self._ready.append(text[:cut])
+        self._held = text[cut:]
+        return False
+
+    def take(self, *, last: bool) -> str:
+        """The text since the previous call."""
+        text = "".join(self._ready)
+        self._ready.clear()
+        return text + self._held + self._incomplete if last else text
+
+    def _settle(self, token: int) -> str:
+        """The new text that no later token can change."""
+        decode, pending, known = self._vocabulary.decode, self._pending, self._context.text
+        pending.append(token)
+        window = [*self._context.token_ids, *pending]
+        text = decode(window)
+        if text.startswith(known):
+            new = text[len(known) :]
+        elif known.endswith(_INCOMPLETE):  # The prompt ended inside this character.
+            new = text[len(known.rstrip(_INCOMPLETE)) :]
+        else:  # A byte-fallback decoder has spoilt known characters for a stray byte after them.
+            new = decode(pending)
+        if new and not new.endswith(_INCOMPLETE):
+            self._context, self._pending = self._vocabulary.context(window), []
+            self._incomplete = ""
+            return new
+        if len(pending) < _MAX_PENDING_TOKENS:
+            self._incomplete = new
+            return ""
+        # These are stray bytes, of which only the last few may still become a character.
+        tail, self._pending, self._incomplete = pending[-_CHARACTER_TOKENS:], [], new[-1:]
+        self._context = Context(tuple(tail), decode(tail).removesuffix(self._incomplete))
+        return new[:-1]
