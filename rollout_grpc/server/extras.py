@@ -1,4 +1,4 @@
-"""What a server process runs beside gRPC: the HTTP door, the metrics port and the status line."""
+"""What a server process runs beside gRPC: the HTTP API, the metrics port and the status line."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol, Self, cast
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.http.gate import Gate
+from rollout_grpc.server.http.admission import Admission
 from rollout_grpc.server.http.listener import Listener
 from rollout_grpc.server.http.metrics_port import MetricsPort
 from rollout_grpc.server.metrics import Metrics
@@ -76,7 +76,7 @@ class ExtraOptions:
         return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls)})
 
 
-class _Door(Protocol):
+class _Server(Protocol):
     async def start(self, listener: Listener) -> None: ...
 
     async def stop(self) -> None: ...
@@ -95,34 +95,36 @@ class Extras:
         say: Callable[[str], None],
     ) -> None:
         self._options, self._tls, self._say = options, tls, say
-        self._gate = Gate(access, options.http_allowed_host or ())
+        self._admission = Admission(access, options.http_allowed_host or ())
         self._status = StatusLine(options.status_seconds)
-        errors = {"grpc": grpc_errors, "http": self._gate.errors}
+        errors = {"grpc": grpc_errors, "http": self._admission.errors}
         self._metrics = Metrics(errors, lambda: self._status.tokens_per_second)
-        self._doors: list[_Door] = []
+        self._servers: list[_Server] = []
         self.http_url: str | None = None
         self._metrics_url: str | None = None
 
     async def start(self, endpoint: Endpoint) -> None:
         """Takes its ports on the host of gRPC's `endpoint`."""
         options, host = self._options, "127.0.0.1" if endpoint.socket_path else endpoint.host
-        self._gate.allow_host(host)
+        self._admission.allow_host(host)
         if options.adapter_root is not None and options.http_port is None:
-            raise StartupError("--adapter-root is for the HTTP door. Give --http-port too.")
+            raise StartupError("--adapter-root is for the HTTP API. Give --http-port too.")
         if options.http_port is not None:
-            door = self._http_door()
+            server = self._http_server()
             listener = Listener.open(Endpoint(host, options.http_port), self._tls, "--http-port")
-            self.http_url = await self._open(door, listener)
+            self.http_url = await self._open(server, listener)
         if options.metrics_port is not None:
             where = Endpoint(host, options.metrics_port)
             listener = Listener.open(where, self._tls, "--metrics-port")
-            self._metrics_url = await self._open(MetricsPort(self._gate, self._metrics), listener)
+            self._metrics_url = await self._open(
+                MetricsPort(self._admission, self._metrics), listener
+            )
 
     def serve(self, backend: Backend) -> Backend:
         """Returns the backend that gRPC is to serve too."""
         if self._options.log_prompts:
             backend = cast("Backend", PromptLog(backend))
-        self._gate.open(backend)
+        self._admission.open(backend)
         self._status.start(backend)
         if self.http_url:
             self._say(f"HTTP on {self.http_url}")
@@ -132,25 +134,25 @@ class Extras:
 
     async def stop(self, grace: float | None = None) -> None:
         """Refuses new requests, and fails those that are still open after `grace` seconds."""
-        await self._gate.drain(grace or 0)
-        await asyncio.gather(self._status.stop(), *(door.stop() for door in self._doors))
+        await self._admission.drain(grace or 0)
+        await asyncio.gather(self._status.stop(), *(server.stop() for server in self._servers))
 
-    async def _open(self, door: _Door, listener: Listener) -> str:
-        await door.start(listener)
-        self._doors.append(door)
+    async def _open(self, server: _Server, listener: Listener) -> str:
+        await server.start(listener)
+        self._servers.append(server)
         return listener.url
 
-    def _http_door(self) -> _Door:
+    def _http_server(self) -> _Server:
         if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
             raise StartupError(
                 "--http-port needs FastAPI and uvicorn: pip install 'rollout-grpc[http]'."
             )
         from rollout_grpc.server.http.app import make_app
-        from rollout_grpc.server.http.door import HttpDoor
+        from rollout_grpc.server.http.server import HttpServer
 
         root = None
         if (given := self._options.adapter_root) is not None:
             root = Path(given).expanduser().resolve()
             if not (given and root.is_dir()):
                 raise StartupError(f"--adapter-root is {given!r}, which is not a folder.")
-        return HttpDoor(make_app(self._gate, self._metrics, root), self._gate)
+        return HttpServer(make_app(self._admission, self._metrics, root), self._admission)

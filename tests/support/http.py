@@ -1,4 +1,4 @@
-"""A server process with its HTTP door open, and clients of both its doors."""
+"""A server process with its HTTP port open, and clients of both its APIs."""
 
 import contextlib
 import socket
@@ -12,7 +12,7 @@ from tests.support.servers import Server, running_server, wait_until
 
 
 @dataclass
-class Door:
+class Served:
     server: Server
     url: str
     http: httpx.Client
@@ -54,4 +54,4 @@ def http_server(folder, *flags, **options):
     with running_server(folder, "--http-port", "0", *flags, **options) as server:
         url = server.wait_for(r"^HTTP on (\S+)")[1]
         with http_client(url) as http, RolloutClient(server.address, timeout=60) as grpc:
-            yield Door(server, url, http, grpc)
+            yield Served(server, url, http, grpc)

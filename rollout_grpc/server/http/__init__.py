@@ -1,1 +1,4 @@
-"""The HTTP door. `gate`, `failures`, `listener` and `metrics_port` work without FastAPI."""
+"""The HTTP API, with a folder for each dialect.
+
+`admission`, `errors`, `listener` and `metrics_port` work without FastAPI.
+"""

@@ -1,4 +1,4 @@
-"""The routes of the HTTP door, and the token that each of them needs."""
+"""The routes of the HTTP API, and the token that each of them needs."""
 
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -10,46 +10,48 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from rollout_grpc.core.catalog import quoted
-from rollout_grpc.server.http import chat, completions, describing, json_bodies, steering
-from rollout_grpc.server.http.bodies import unsupported
-from rollout_grpc.server.http.failures import Refusal
-from rollout_grpc.server.http.gate import HEALTH_PATH, Gate
-from rollout_grpc.server.http.served import Provider
+from rollout_grpc.server.http import json_parser
+from rollout_grpc.server.http.admission import HEALTH_PATH, Admission
+from rollout_grpc.server.http.errors import RequestError
+from rollout_grpc.server.http.openai import chat, completions, models
+from rollout_grpc.server.http.schemas import unsupported
+from rollout_grpc.server.http.state import StateProvider
+from rollout_grpc.server.http.vllm import admin, generate, info
 from rollout_grpc.server.metrics import Metrics
 
 _Routes = dict[str, Callable[..., Any]]
 
 _READING: _Routes = {
-    f"GET {HEALTH_PATH}": describing.health,
-    "GET /metrics": describing.prometheus,
-    "GET /openapi.json": describing.openapi,
-    "GET /version": describing.version,
-    "GET /server_info": describing.server_info,
-    "GET /v1/models": describing.models,
-    "GET /v1/models/{name:path}": describing.model,
+    f"GET {HEALTH_PATH}": info.health,
+    "GET /metrics": info.prometheus,
+    "GET /openapi.json": info.openapi,
+    "GET /version": info.version,
+    "GET /server_info": info.server_info,
+    "GET /v1/models": models.models,
+    "GET /v1/models/{name:path}": models.model,
     "POST /v1/completions": completions.complete,
     "POST /v1/chat/completions": chat.chat,
-    "POST /inference/v1/generate": completions.generate_from_tokens,
+    "POST /inference/v1/generate": generate.generate_from_tokens,
 }
 _WRITING: _Routes = {
-    "POST /pause": steering.pause,
-    "POST /resume": steering.resume,
-    "POST /abort_requests": steering.abort_requests,
-    "POST /sleep": steering.sleep,
-    "POST /wake_up": steering.wake_up,
-    "POST /reset_prefix_cache": steering.reset_prefix_cache,
-    "POST /v1/load_lora_adapter": steering.load_lora_adapter,
-    "POST /v1/unload_lora_adapter": steering.unload_lora_adapter,
-    "GET /get_world_size": steering.nccl,
-    "POST /init_weight_transfer_engine": steering.nccl,
-    "POST /start_weight_update": steering.nccl,
-    "POST /update_weights": steering.nccl,
-    "POST /finish_weight_update": steering.nccl,
+    "POST /pause": admin.pause,
+    "POST /resume": admin.resume,
+    "POST /abort_requests": admin.abort_requests,
+    "POST /sleep": admin.sleep,
+    "POST /wake_up": admin.wake_up,
+    "POST /reset_prefix_cache": admin.reset_prefix_cache,
+    "POST /v1/load_lora_adapter": admin.load_lora_adapter,
+    "POST /v1/unload_lora_adapter": admin.unload_lora_adapter,
+    "GET /get_world_size": admin.nccl,
+    "POST /init_weight_transfer_engine": admin.nccl,
+    "POST /start_weight_update": admin.nccl,
+    "POST /update_weights": admin.nccl,
+    "POST /finish_weight_update": admin.nccl,
 }
 
 
-def make_app(gate: Gate, metrics: Metrics, adapter_root: Path | None) -> FastAPI:
-    """It raises its errors. `Exchanges` admits its requests, and turns errors into replies."""
+def make_app(admission: Admission, metrics: Metrics, adapter_root: Path | None) -> FastAPI:
+    """It raises its errors. `RequestMiddleware` admits requests, and turns errors into replies."""
     app = FastAPI(
         title="rollout-grpc",
         openapi_url=None,
@@ -60,7 +62,7 @@ def make_app(gate: Gate, metrics: Metrics, adapter_root: Path | None) -> FastAPI
             Exception: _let_out,
         },
     )
-    app.state.provider = Provider(gate, metrics, adapter_root)
+    app.state.provider = StateProvider(admission, metrics, adapter_root)
     app.router.route_class = _Route
     for route, endpoint in (_READING | _WRITING).items():
         method, path = route.split()
@@ -75,9 +77,9 @@ class _Route(APIRoute):
 
         async def checked(request: Request) -> Response:
             if writes:
-                request.app.state.provider.gate.admit_writer(request.headers)
+                request.app.state.provider.admission.admit_writer(request.headers)
             request = await _Parsed.of(request)
-            if writes and self.endpoint is not steering.nccl:
+            if writes and self.endpoint is not admin.nccl:
                 self._refuse_stray_options(request, await request.json())
             return await handle(request)
 
@@ -101,7 +103,7 @@ class _Parsed(Request):
     async def of(cls, request: Request) -> Request:
         parsed = cls(request.scope, request.receive)
         if body := await parsed.body():
-            parsed._value = await json_bodies.parse(body)
+            parsed._value = await json_parser.parse(body)
         return parsed
 
     _value: Any = None
@@ -117,11 +119,11 @@ async def _refuse_body(request: Request, error: Any) -> NoReturn:
     message = first["msg"]
     if isinstance(given := first.get("input"), str | int | float) and first["type"] != "missing":
         message += f", not {quoted(given) if isinstance(given, str) else given}"
-    raise Refusal(f"{field or 'The body'}: {message}.", field=field)
+    raise RequestError(f"{field or 'The body'}: {message}.", field=field)
 
 
 async def _refuse_route(request: Request, error: Any) -> NoReturn:
-    raise Refusal(
+    raise RequestError(
         f"{error.detail}: {request.method} {quoted(request.scope['path'])}. "
         "GET /openapi.json lists the routes.",
         status=error.status_code,

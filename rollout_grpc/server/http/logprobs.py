@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from rollout_grpc.core.generation import Sample, TopLogprobs
 from rollout_grpc.core.scoring import ScoredPosition
-from rollout_grpc.server.http.spelling import Speller
+from rollout_grpc.tokenization.token_text import TokenText
 
 Json = dict[str, Any]
-Spell = Callable[[int], str]
+TokenName = Callable[[int], str]
 
 
 class Position(NamedTuple):
@@ -42,18 +42,22 @@ def scored(prompt: Sequence[int], scores: Sequence[ScoredPosition], k: int) -> I
 
 
 def for_completion(
-    positions: Sequence[Position], spell: Spell, speller: Speller, offset: int, first: int | None
+    positions: Sequence[Position],
+    name_of: TokenName,
+    token_text: TokenText,
+    offset: int,
+    first: int | None,
 ) -> tuple[Json, int]:
     """Also gives the offset of the next token. `first` is a prompt's first token, if echoed."""
     unscored = [] if first is None else [first]
     tokens = [*unscored, *(position.token for position in positions)]
     # A character counts where its first byte is.
-    lengths = (sum(byte & 0xC0 != 0x80 for byte in speller.raw(token)) for token in tokens)
+    lengths = (sum(byte & 0xC0 != 0x80 for byte in token_text.raw(token)) for token in tokens)
     *offsets, end = accumulate(lengths, initial=offset)
     nothing = [None] * len(unscored)
-    tops = [{spell(t): value for t, value in p.candidates().items()} for p in positions]
+    tops = [{name_of(t): value for t, value in p.candidates().items()} for p in positions]
     shaped = {
-        "tokens": [spell(token) for token in tokens],
+        "tokens": [name_of(token) for token in tokens],
         "token_logprobs": [*nothing, *(finite(position.logprob) for position in positions)],
         "top_logprobs": [*nothing, *tops],
         "text_offset": offsets,
@@ -61,9 +65,13 @@ def for_completion(
     return shaped, end
 
 
-def for_chat(sample: Sample, spell: Spell, speller: Speller) -> Json:
+def for_chat(sample: Sample, name_of: TokenName, token_text: TokenText) -> Json:
     def entry(token: int, logprob: float) -> Json:
-        return {"token": spell(token), "logprob": finite(logprob), "bytes": [*speller.raw(token)]}
+        return {
+            "token": name_of(token),
+            "logprob": finite(logprob),
+            "bytes": [*token_text.raw(token)],
+        }
 
     return {
         "content": [
@@ -73,11 +81,11 @@ def for_chat(sample: Sample, spell: Spell, speller: Speller) -> Json:
     }
 
 
-def for_token_route(sample: Sample, spell: Spell) -> Json:
-    """vLLM has spelled these tokens in two ways, and clients read either."""
+def for_token_route(sample: Sample, name_of: TokenName) -> Json:
+    """vLLM has named these tokens in two ways, and clients read either."""
 
     def entry(token: int, logprob: float) -> Json:
-        return {"token_id": token, "token": spell(token), "logprob": finite(logprob)}
+        return {"token_id": token, "token": name_of(token), "logprob": finite(logprob)}
 
     return {
         "content": [
@@ -89,7 +97,7 @@ def for_token_route(sample: Sample, spell: Spell) -> Json:
 
 
 def for_prompt(
-    prompt: Sequence[int], scores: Sequence[ScoredPosition], k: int, spell: Spell
+    prompt: Sequence[int], scores: Sequence[ScoredPosition], k: int, name_of: TokenName
 ) -> list[Json | None]:
     """vLLM's `prompt_logprobs`."""
     shaped: list[Json | None] = [None]
@@ -98,7 +106,11 @@ def for_prompt(
         ranks |= {token: rank for rank, token in enumerate(position.top.token_ids, 1)}
         shaped.append(
             {
-                str(token): {"logprob": value, "rank": ranks[token], "decoded_token": spell(token)}
+                str(token): {
+                    "logprob": value,
+                    "rank": ranks[token],
+                    "decoded_token": name_of(token),
+                }
                 for token, value in position.candidates().items()
             }
         )

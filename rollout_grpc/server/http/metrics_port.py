@@ -10,34 +10,34 @@ import io
 from http import HTTPStatus
 
 from rollout_grpc.server import metrics
-from rollout_grpc.server.http.failures import Refusal
-from rollout_grpc.server.http.gate import HEALTH_PATH, Gate
+from rollout_grpc.server.http.admission import HEALTH_PATH, Admission
+from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.http.listener import Listener
 
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 class MetricsPort:
     """Answers one request per connection."""
 
-    def __init__(self, gate: Gate, source: metrics.Metrics) -> None:
-        self._gate, self._metrics = gate, source
+    def __init__(self, admission: Admission, source: metrics.Metrics) -> None:
+        self._admission, self._metrics = admission, source
         self._servers: list[asyncio.Server] = []
 
     async def start(self, listener: Listener) -> None:
         for bound in listener.sockets:
             self._servers.append(
-                await asyncio.start_server(self._converse, sock=bound, ssl=listener.ssl)
+                await asyncio.start_server(self._handle, sock=bound, ssl=listener.ssl)
             )
 
     async def stop(self) -> None:
         for server in self._servers:
             server.close()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         broken = OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError
         with contextlib.closing(writer), contextlib.suppress(*broken):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 status, headers, body = await self._answer(await reader.readuntil(b"\r\n\r\n"))
                 headers |= {"content-length": str(len(body)), "connection": "close"}
                 lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"]
@@ -49,18 +49,18 @@ class MetricsPort:
         path = ""
         try:
             method, path, headers = _parse(head)
-            self._gate.admit(path, headers)
+            self._admission.admit(path, headers)
             if method != "GET" or path not in ("/metrics", HEALTH_PATH):
-                raise Refusal(
+                raise RequestError(
                     "This port serves only GET /metrics and /health. For more, use --http-port.",
                     status=404,
                     code="not_found",
                 )
-            backend = self._gate.backend
+            backend = self._admission.backend
             body = b"" if path == HEALTH_PATH else self._metrics.render(await backend.info())
             return 200, {"content-type": metrics.CONTENT_TYPE}, body
         except Exception as error:
-            failure = self._gate.failure(path, error)
+            failure = self._admission.failure(path, error)
             return failure.status, failure.headers, failure.body
 
 
@@ -70,5 +70,5 @@ def _parse(head: bytes) -> tuple[str, str, dict[str, str]]:
         method, target, _ = lines.readline().decode("latin-1").split()
         headers = http.client.parse_headers(lines)
     except (ValueError, http.client.HTTPException):
-        raise Refusal("The request is not HTTP/1.") from None
+        raise RequestError("The request is not HTTP/1.") from None
     return method, target.partition("?")[0], {k.lower(): str(v) for k, v in headers.items()}

@@ -1,4 +1,4 @@
-"""A real server process with the HTTP door, on a tiny model that can call tools."""
+"""A real server process with the HTTP API, on a tiny model that can call tools."""
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -28,8 +28,8 @@ def adapter_root(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def door(chat_folder, adapter_root):
+def served(chat_folder, adapter_root):
     """A test leaves it awake, unpaused, without adapters, and with `chat_model`'s weights."""
     flags = "--adapter-root", adapter_root, "--http-allowed-host", "Rollout.Example"
-    with http_server(chat_folder, *flags) as door:
-        yield door
+    with http_server(chat_folder, *flags) as served:
+        yield served

@@ -1,4 +1,4 @@
-"""Who gets through the HTTP door and the metrics port."""
+"""Who gets through the HTTP API and the metrics port."""
 
 import re
 import ssl
@@ -10,7 +10,7 @@ import trustme
 
 from rollout_client import InvalidRequestError, RolloutClient
 from rollout_grpc.server.access import Access
-from rollout_grpc.server.http.gate import Gate
+from rollout_grpc.server.http.admission import Admission
 from rollout_grpc.server.metrics import Metrics
 from tests.support.http import http_client, raw_request
 from tests.support.servers import running_server
@@ -23,7 +23,7 @@ DESCRIBING = {"/metrics", "/openapi.json", "/version", "/server_info", "/v1/mode
 def every_route():
     from rollout_grpc.server.http.app import make_app
 
-    app = make_app(Gate(Access()), Metrics({"grpc": Counter()}, float), None)
+    app = make_app(Admission(Access()), Metrics({"grpc": Counter()}, float), None)
     return [
         (method, re.sub(r"\{.*\}", "x", route.path))
         for route in app.routes
@@ -128,18 +128,18 @@ def test_only_a_certificate_from_the_authority_connects(guarded, authority):
         {"Host": "127.0.0.1.page.example"},
     ],
 )
-def test_a_web_page_reaches_no_route(door, headers):
+def test_a_web_page_reaches_no_route(served, headers):
     for method, path in [*every_route(), ("OPTIONS", "/v1/completions")]:
-        reply = door.http.request(method, path, headers=headers)
+        reply = served.http.request(method, path, headers=headers)
         assert reply.status_code == (200 if path == "/health" else 403), path
         assert "access-control-allow-origin" not in reply.headers
-    assert not door.grpc.info().paused
+    assert not served.grpc.info().paused
 
 
 @pytest.mark.parametrize("kind", ["text/plain", "application/x-www-form-urlencoded", None])
-def test_a_body_that_a_form_could_send_is_refused(door, kind):
+def test_a_body_that_a_form_could_send_is_refused(served, kind):
     headers = {"Content-Type": kind} if kind else {}
-    reply = door.http.post("/v1/completions", content=b'{"prompt": "a"}', headers=headers)
+    reply = served.http.post("/v1/completions", content=b'{"prompt": "a"}', headers=headers)
     assert reply.status_code == 415
 
 
@@ -153,16 +153,16 @@ def test_a_body_that_a_form_could_send_is_refused(door, kind):
         {"Sec-Fetch-Mode": "cors"},
     ],
 )
-def test_the_operators_own_names_address_bar_and_node_get_through(door, headers):
-    assert door.http.get("/v1/models", headers=headers).status_code == 200
+def test_the_operators_own_names_address_bar_and_node_get_through(served, headers):
+    assert served.http.get("/v1/models", headers=headers).status_code == 200
 
 
 @pytest.mark.parametrize("header", ["Content-Length: 1000000", "Transfer-Encoding: chunked"])
-def test_the_open_route_waits_for_no_body(door, header):
-    with raw_request(door.url, "/health", headers=[header]) as connection:
+def test_the_open_route_waits_for_no_body(served, header):
+    with raw_request(served.url, "/health", headers=[header]) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
-def test_the_grpc_client_is_told_that_this_is_the_http_port(door):
-    with RolloutClient(door.url) as client, pytest.raises(InvalidRequestError, match="HTTP port"):
+def test_the_grpc_client_is_told_that_this_is_the_http_port(served):
+    with RolloutClient(served.url) as client, pytest.raises(InvalidRequestError, match="HTTP port"):
         client.info()

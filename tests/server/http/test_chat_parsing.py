@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout_client.testing import RolloutServer
-from rollout_grpc.server.http.spelling import Speller
+from rollout_grpc.tokenization.token_text import TokenText
 from tests.support.http import http_client
 from tests.support.models import tiny_model
 
@@ -88,6 +88,11 @@ def test_a_sentencepiece_token_keeps_its_space_and_its_byte():
     backend = Tokenizer(models.BPE({"a": 0, "▁b": 1, "<0xE2>": 2}, [], byte_fallback=True))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
-    speller = Speller(PreTrainedTokenizerFast(tokenizer_object=backend))
-    assert [speller.text(token) for token in range(4)] == ["a", " b", r"bytes:\xe2", "token_id:3"]
-    assert [speller.raw(token) for token in range(4)] == [b"a", b" b", b"\xe2", b""]
+    token_text = TokenText(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert [token_text.text(token) for token in range(4)] == [
+        "a",
+        " b",
+        r"bytes:\xe2",
+        "token_id:3",
+    ]
+    assert [token_text.raw(token) for token in range(4)] == [b"a", b" b", b"\xe2", b""]

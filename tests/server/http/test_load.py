@@ -14,8 +14,8 @@ from rollout_client.testing import RolloutServer
 from rollout_grpc.core.limits import MAX_MESSAGE_BYTES
 from rollout_grpc.engine.local import LocalBackend
 from rollout_grpc.model.text import TextCodec
-from rollout_grpc.server.http import calls, exchange
-from tests.support.http import Door, http_client, http_server, raw_request
+from rollout_grpc.server.http import generation, middleware
+from tests.support.http import Served, http_client, http_server, raw_request
 from tests.support.servers import wait_until
 
 LONG = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True}
@@ -31,13 +31,13 @@ def events(reply):
 
 
 @pytest.fixture(scope="module")
-def near(chat_folder):
-    """A door in this process, so that a test can lower its limits."""
+def embedded(chat_folder):
+    """A server in this process, so that a test can lower its limits."""
     with (
         RolloutServer(chat_folder, http=True, portable=False) as server,
         http_client(server.http_url) as http,
     ):
-        yield Door(None, server.http_url, http, server.client)
+        yield Served(None, server.http_url, http, server.client)
 
 
 @pytest.mark.parametrize(
@@ -50,76 +50,76 @@ def near(chat_folder):
         (WAITING | {"prompt": [1, 2], "prompt_logprobs": 1}, 1),
     ],
 )
-def test_a_client_that_disconnects_stops_its_samples(door, body, sequences):
-    finished = door.grpc.info().counters.finished_samples
-    with raw_request(door.url, "/v1/completions", encoded(body)):
-        door.wait_for_load(sequences)
-    door.wait_for_load(0)
-    assert door.grpc.info().counters.finished_samples == finished
-    assert "Traceback" not in door.server.output
+def test_a_client_that_disconnects_stops_its_samples(served, body, sequences):
+    finished = served.grpc.info().counters.finished_samples
+    with raw_request(served.url, "/v1/completions", encoded(body)):
+        served.wait_for_load(sequences)
+    served.wait_for_load(0)
+    assert served.grpc.info().counters.finished_samples == finished
+    assert "Traceback" not in served.server.output
 
 
-def test_one_bad_prompt_stops_the_others_of_its_request(door):
-    reply = door.http.post("/v1/completions", json=WAITING | {"prompt": [[1], [10**6]]})
+def test_one_bad_prompt_stops_the_others_of_its_request(served):
+    reply = served.http.post("/v1/completions", json=WAITING | {"prompt": [[1], [10**6]]})
     assert (reply.status_code, "1000000" in reply.text) == (400, True)
-    door.wait_for_load(0)
+    served.wait_for_load(0)
 
 
-def test_a_client_that_stops_reading_is_held_back_and_then_dropped(near, monkeypatch):
+def test_a_client_that_stops_reading_is_held_back_and_then_dropped(embedded, monkeypatch):
     body = LONG | {"n": 8, "stream": True, "logprobs": 250}
-    before = near.grpc.info().counters.generated_tokens
-    with raw_request(near.url, "/v1/completions", encoded(body), receive_buffer=1024):
-        near.wait_for_load(8)
+    before = embedded.grpc.info().counters.generated_tokens
+    with raw_request(embedded.url, "/v1/completions", encoded(body), receive_buffer=1024):
+        embedded.wait_for_load(8)
         wait_until(
             lambda: (
-                (i := near.grpc.info()).counters.generated_tokens > before
+                (i := embedded.grpc.info()).counters.generated_tokens > before
                 and not i.running_sequences
             )
         )
-        assert near.post("/v1/completions", prompt="others go on", max_tokens=2)["choices"]
-        assert near.grpc.info().counters.generated_tokens < before + 4000
-    near.wait_for_load(0)
+        assert embedded.post("/v1/completions", prompt="others go on", max_tokens=2)["choices"]
+        assert embedded.grpc.info().counters.generated_tokens < before + 4000
+    embedded.wait_for_load(0)
 
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.2)
-    with raw_request(near.url, "/v1/completions", encoded(body), receive_buffer=1024):
-        near.wait_for_load(8)
-        near.wait_for_load(0)
-    with raw_request(near.url, "/v1/completions", b"{", headers=["Content-Length: 9"]) as half:
+    monkeypatch.setattr(middleware, "IDLE_TIMEOUT_SECONDS", 0.2)
+    with raw_request(embedded.url, "/v1/completions", encoded(body), receive_buffer=1024):
+        embedded.wait_for_load(8)
+        embedded.wait_for_load(0)
+    with raw_request(embedded.url, "/v1/completions", b"{", headers=["Content-Length: 9"]) as half:
         assert half.recv(100).startswith(b"HTTP/1.1 408")
 
 
-def test_a_body_over_the_limit_is_refused_before_it_is_sent(door):
+def test_a_body_over_the_limit_is_refused_before_it_is_sent(served):
     headers = [f"Content-Length: {MAX_MESSAGE_BYTES + 1}"]
-    with raw_request(door.url, "/v1/completions", headers=headers) as connection:
+    with raw_request(served.url, "/v1/completions", headers=headers) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
-def test_a_body_of_unstated_length_is_refused_when_it_passes_the_limit(near, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_MESSAGE_BYTES", 100)
+def test_a_body_of_unstated_length_is_refused_when_it_passes_the_limit(embedded, monkeypatch):
+    monkeypatch.setattr(middleware, "MAX_MESSAGE_BYTES", 100)
     headers, chunk = ["Transfer-Encoding: chunked"], b"65\r\n" + b" " * 101 + b"\r\n"
-    with raw_request(near.url, "/v1/completions", chunk, headers=headers) as connection:
+    with raw_request(embedded.url, "/v1/completions", chunk, headers=headers) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
-def test_held_bodies_are_bounded_and_control_gets_through(near, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_HELD_BYTES", 10_000)
+def test_held_bodies_are_bounded_and_control_gets_through(embedded, monkeypatch):
+    monkeypatch.setattr(middleware, "MAX_HELD_BYTES", 10_000)
     short = {"prompt": "a" * 100, "max_tokens": 1}
-    with raw_request(near.url, "/v1/completions", encoded(WAITING).ljust(10_000)):
-        near.wait_for_load(1)
-        assert near.http.post("/v1/completions", json=short).status_code == 503
-        assert near.post("/abort_requests", request_ids=["other"]) == {"aborted": 0}
-    wait_until(lambda: near.http.post("/v1/completions", json=short).status_code == 200)
+    with raw_request(embedded.url, "/v1/completions", encoded(WAITING).ljust(10_000)):
+        embedded.wait_for_load(1)
+        assert embedded.http.post("/v1/completions", json=short).status_code == 503
+        assert embedded.post("/abort_requests", request_ids=["other"]) == {"aborted": 0}
+    wait_until(lambda: embedded.http.post("/v1/completions", json=short).status_code == 200)
 
 
 @pytest.mark.parametrize("more", [{"logprobs": 50}, {"prompt": [1] * 30, "prompt_logprobs": 5}])
-def test_a_reply_that_is_too_large_to_hold_is_refused(near, monkeypatch, more):
-    monkeypatch.setattr(calls, "MAX_HELD_LOGPROBS", 100)
-    reply = near.http.post("/v1/completions", json=LONG | {"max_tokens": 3} | more)
+def test_a_reply_that_is_too_large_to_hold_is_refused(embedded, monkeypatch, more):
+    monkeypatch.setattr(generation, "MAX_HELD_LOGPROBS", 100)
+    reply = embedded.http.post("/v1/completions", json=LONG | {"max_tokens": 3} | more)
     assert (reply.status_code, "the limit is 100" in reply.text) == (400, True)
 
 
 @pytest.mark.parametrize("error", [ServerError("It broke."), KeyError("It broke.")])
-def test_a_failure_is_a_500_or_the_last_event_of_a_stream(near, monkeypatch, error):
+def test_a_failure_is_a_500_or_the_last_event_of_a_stream(embedded, monkeypatch, error):
     generate = LocalBackend.generate
 
     async def failing(backend, request):
@@ -129,9 +129,9 @@ def test_a_failure_is_a_500_or_the_last_event_of_a_stream(near, monkeypatch, err
 
     monkeypatch.setattr(LocalBackend, "generate", failing)
     body = LONG | {"max_tokens": 2}
-    reply = near.http.post("/v1/completions", json=body)
+    reply = embedded.http.post("/v1/completions", json=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (500, "server_error")
-    first, last = events(near.http.post("/v1/completions", json=body | {"stream": True}))
+    first, last = events(embedded.http.post("/v1/completions", json=body | {"stream": True}))
     assert json.loads(first)["choices"]
     assert "It broke." in json.loads(last)["error"]["message"]
 
@@ -139,18 +139,20 @@ def test_a_failure_is_a_500_or_the_last_event_of_a_stream(near, monkeypatch, err
 @pytest.mark.parametrize("more", [{}, {"echo": True, "logprobs": 0}])
 def test_a_request_with_more_prompts_than_the_queue_holds_is_served(chat_folder, more):
     body = {"prompt": [[token, 1] for token in range(20)], "seed": 1, "max_tokens": 3} | more
-    with http_server(chat_folder, "--max-queued-sequences", "2") as door:
-        choices = door.post("/v1/completions", **body)["choices"]
-        (last,) = door.post("/v1/completions", **body | {"prompt": [19, 1]})["choices"]
+    with http_server(chat_folder, "--max-queued-sequences", "2") as served:
+        choices = served.post("/v1/completions", **body)["choices"]
+        (last,) = served.post("/v1/completions", **body | {"prompt": [19, 1]})["choices"]
         assert [choice["index"] for choice in choices] == list(range(20))
         assert choices[-1]["text"] == last["text"]
 
-        with raw_request(door.url, "/v1/completions", encoded(WAITING | {"n": 2})):
-            door.wait_for_load(2)
-            assert door.http.post("/v1/completions", json=body).status_code == 503
+        with raw_request(served.url, "/v1/completions", encoded(WAITING | {"n": 2})):
+            served.wait_for_load(2)
+            assert served.http.post("/v1/completions", json=body).status_code == 503
 
 
-def test_an_update_does_not_wait_behind_prompts_that_are_being_read(near, chat_model, monkeypatch):
+def test_an_update_does_not_wait_behind_prompts_that_are_being_read(
+    embedded, chat_model, monkeypatch
+):
     reading, done = threading.Event(), threading.Event()
 
     def slow(codec, request):
@@ -162,45 +164,47 @@ def test_an_update_does_not_wait_behind_prompts_that_are_being_read(near, chat_m
     with contextlib.ExitStack() as stack:
         stack.callback(done.set)
         for _ in range(33):  # One more than the loop's pool can have threads.
-            stack.enter_context(raw_request(near.url, "/v1/completions", b'{"prompt": "a"}'))
+            stack.enter_context(raw_request(embedded.url, "/v1/completions", b'{"prompt": "a"}'))
         assert reading.wait(20)
-        assert near.http.get("/health").status_code == 200
-        assert near.grpc.push_weights(chat_model, policy_version=0, timeout=10).policy_version == 0
+        assert embedded.http.get("/health").status_code == 200
+        assert (
+            embedded.grpc.push_weights(chat_model, policy_version=0, timeout=10).policy_version == 0
+        )
 
 
 def test_a_full_server_is_retried_and_a_stopping_one_drains(chat_folder):
     flags = "--max-queued-sequences", "2", "--grace-seconds", "3"
-    with http_server(chat_folder, *flags) as door, ThreadPoolExecutor() as pool:
+    with http_server(chat_folder, *flags) as served, ThreadPoolExecutor() as pool:
 
         def post(body):
-            return door.http.post("/v1/completions", json=body)
+            return served.http.post("/v1/completions", json=body)
 
-        with raw_request(door.url, "/v1/completions", encoded(WAITING | {"n": 2})):
-            door.wait_for_load(2)
+        with raw_request(served.url, "/v1/completions", encoded(WAITING | {"n": 2})):
+            served.wait_for_load(2)
             full = post({"prompt": "a"})
             assert (full.status_code, full.headers["retry-after"]) == (503, "1")
             assert full.json()["error"]["code"] == "resource_exhausted"
             transport = openai.DefaultHttpxClient(trust_env=False, verify=False)
             client = openai.OpenAI(
-                base_url=f"{door.url}/v1", api_key="-", max_retries=9, http_client=transport
+                base_url=f"{served.url}/v1", api_key="-", max_retries=9, http_client=transport
             )
             chat = [{"role": "user", "content": "a"}]
             retried = pool.submit(
                 client.chat.completions.create, model="", messages=chat, max_tokens=1
             )
             refusals = 'code="RESOURCE_EXHAUSTED",door="http"} 2'
-            wait_until(lambda: refusals in door.http.get("/metrics").text)
+            wait_until(lambda: refusals in served.http.get("/metrics").text)
         assert retried.result().choices
 
         # The lease runs out within the grace period, and the other request never starts.
-        door.grpc.pause(60)
+        served.grpc.pause(60)
         in_time, too_late = (pool.submit(post, body) for body in ({"prompt": "a"}, WAITING))
-        door.wait_for_load(2)
-        door.grpc.pause(1)
-        door.server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: door.http.get("/health").status_code == 503)
+        served.wait_for_load(2)
+        served.grpc.pause(1)
+        served.server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: served.http.get("/health").status_code == 503)
         assert "stopping" in post({"prompt": "a"}).json()["error"]["message"]
         assert in_time.result().status_code == 200
         assert too_late.result().json()["error"]["code"] == "unavailable"
-        assert door.server.process.wait(30) == 0
-        assert "Traceback" not in door.server.output
+        assert served.server.process.wait(30) == 0
+        assert "Traceback" not in served.server.output

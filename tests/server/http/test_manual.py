@@ -10,16 +10,16 @@ from tests.support.programs import ROOT
 PAGE = (ROOT / "docs/http.md").read_text()
 
 
-def test_the_example_runs(door, capsys):
+def test_the_example_runs(served, capsys):
     (flags,) = re.findall(r"^python -m rollout_grpc.serve (.*)", PAGE, re.MULTILINE)
     port = parse_arguments(shlex.split(flags)).http_port
     (script,) = blocks(PAGE, "python")
     assert f"http://127.0.0.1:{port}/" in script
-    exec(script.replace(f"http://127.0.0.1:{port}", door.url), {})
+    exec(script.replace(f"http://127.0.0.1:{port}", served.url), {})
     assert capsys.readouterr().out.count("] 0\n") == 2
 
 
-def test_every_route_is_on_the_page(door):
-    paths = door.http.get("/openapi.json").json()["paths"]
+def test_every_route_is_on_the_page(served):
+    paths = served.http.get("/openapi.json").json()["paths"]
     routes = [f"{method.upper()} {path}" for path in paths for method in paths[path]]
     assert [route for route in routes if f"`{route}`" not in PAGE] == []

@@ -66,8 +66,8 @@ def connect(request, chat_folder):
 
 
 @pytest.fixture(scope="module")
-def api(connect, door):
-    return connect(door.url)
+def api(connect, served):
+    return connect(served.url)
 
 
 def test_the_model_is_listed(api, chat_folder):
@@ -76,12 +76,12 @@ def test_the_model_is_listed(api, chat_folder):
     assert api.run(api.client.models.retrieve(chat_folder)) == card
 
 
-def test_one_seed_gives_the_same_tokens_over_http_and_grpc(api, door):
+def test_one_seed_gives_the_same_tokens_over_http_and_grpc(api, served):
     options = {"n": 3, "seed": 7, "max_tokens": 12, "temperature": 0.8, "top_p": 0.9}
     extra = {"top_k": 40, "min_p": 0.01, "repetition_penalty": 1.2, "ignore_eos": True}
     for send, prompt in ((api.complete, "Once"), (api.complete, [4, 5]), (api.chat, QUESTION)):
         reply = send(prompt, **options, extra_body=extra | IDS)
-        samples = door.grpc.generate(prompt, **options, **extra)
+        samples = served.grpc.generate(prompt, **options, **extra)
         assert [c.token_ids for c in reply.choices] == [list(s.token_ids) for s in samples]
         texts = [c.message.content if send == api.chat else c.text for c in reply.choices]
         assert texts == [sample.text for sample in samples]
@@ -169,18 +169,18 @@ def test_a_stream_joins_to_the_whole_reply_and_stops_at_a_stop_string(api):
             assert [p.finish_reason for p in parts if p.finish_reason] == [choice.finish_reason]
 
 
-def test_replies_carry_the_version_of_the_weights_that_were_pushed(api, door, chat_model):
+def test_replies_carry_the_version_of_the_weights_that_were_pushed(api, served, chat_model):
     changed = {name: tensor * 1.5 for name, tensor in chat_model.state_dict().items()}
     before = api.complete([1, 2], max_tokens=0, echo=True, logprobs=0).choices[0].logprobs
     try:
-        door.grpc.push_weights(changed, policy_version=41)
+        served.grpc.push_weights(changed, policy_version=41)
         reply = api.complete([1, 2], max_tokens=2, echo=True, logprobs=0, extra_body=IDS)
         assert (reply.policy_version, reply.prompt_policy_version) == (41, 41)
         assert reply.choices[0].policy_versions == [41, 41]
         assert reply.choices[0].logprobs.token_logprobs[1] != before.token_logprobs[1]
         assert api.chat(QUESTION, max_tokens=1, stream=True)[0].policy_version == 41
     finally:
-        door.grpc.push_weights(chat_model, policy_version=0)
+        served.grpc.push_weights(chat_model, policy_version=0)
 
 
 def test_a_tool_call_goes_out_and_its_result_comes_back(connect, chat_folder, tokenizer):

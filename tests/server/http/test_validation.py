@@ -7,7 +7,7 @@ import random
 import pytest
 
 from rollout_grpc.core.limits import MAX_MESSAGES, MAX_TEXT_CHARACTERS
-from rollout_grpc.server.http import json_bodies
+from rollout_grpc.server.http import json_parser
 
 PNG = "data:image/png;base64,iVBORw0KGgo="
 SAMPLING = {
@@ -66,7 +66,7 @@ def check(reply):
 
 
 @pytest.mark.parametrize("path", VALID)
-def test_a_mutated_body_never_gets_a_5xx(door, path):
+def test_a_mutated_body_never_gets_a_5xx(served, path):
     rng, statuses = random.Random(path), set()
     for _ in range(4 * len(list(places(VALID[path]))) + 20):
         body = copy.deepcopy(VALID[path])
@@ -77,7 +77,7 @@ def test_a_mutated_body_never_gets_a_5xx(door, path):
             if not (key == "max_tokens" and value in (None, 2**31)) and key != "sampling_params":
                 holder[key] = value
         headers = {"Content-Type": "application/json"}
-        reply = door.http.post(path, content=json.dumps(body), headers=headers)
+        reply = served.http.post(path, content=json.dumps(body), headers=headers)
         check(reply)
         statuses.add(reply.status_code)
     assert 400 in statuses
@@ -87,9 +87,9 @@ def test_a_mutated_body_never_gets_a_5xx(door, path):
 @pytest.mark.parametrize(
     "content", [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 100_000, b'{"prompt": "a"} x']
 )
-def test_a_body_that_is_no_json_object_is_a_400(door, content):
+def test_a_body_that_is_no_json_object_is_a_400(served, content):
     headers = {"Content-Type": "application/json; charset=utf-8"}
-    reply = door.http.post("/v1/completions", content=content, headers=headers)
+    reply = served.http.post("/v1/completions", content=content, headers=headers)
     check(reply)
     assert (reply.status_code, "body" in reply.text) == (400, True)
 
@@ -97,24 +97,24 @@ def test_a_body_that_is_no_json_object_is_a_400(door, content):
 @pytest.mark.parametrize(
     ("entry", "limit", "unit"),
     [
-        (b"{}", json_bodies.MAX_CONTAINERS, "lists and objects"),
-        (b'"\\\\"', json_bodies.MAX_STRINGS, "strings"),
-        (b"1", json_bodies.MAX_VALUES, "values"),
+        (b"{}", json_parser.MAX_CONTAINERS, "lists and objects"),
+        (b'"\\\\"', json_parser.MAX_STRINGS, "strings"),
+        (b"1", json_parser.MAX_VALUES, "values"),
     ],
 )
-def test_a_body_that_would_swell_is_refused_before_it_is_parsed(door, entry, limit, unit):
+def test_a_body_that_would_swell_is_refused_before_it_is_parsed(served, entry, limit, unit):
     content = b'{"prompt": [%s not JSON' % ((entry + b",") * limit)
     headers = {"Content-Type": "application/json"}
-    reply = door.http.post("/v1/completions", content=content, headers=headers)
+    reply = served.http.post("/v1/completions", content=content, headers=headers)
     assert (reply.status_code, f"{unit}, but the limit is {limit:,}" in reply.text) == (400, True)
 
 
-def test_what_stands_inside_a_string_is_not_counted(door):
-    text = '\\"[{,' * json_bodies.MAX_STRINGS
-    assert door.post("/v1/completions", prompt="a", max_tokens=1, user=text)["choices"]
+def test_what_stands_inside_a_string_is_not_counted(served):
+    text = '\\"[{,' * json_parser.MAX_STRINGS
+    assert served.post("/v1/completions", prompt="a", max_tokens=1, user=text)["choices"]
 
 
-def test_text_that_is_far_too_long_is_refused_before_it_is_tokenised(door):
+def test_text_that_is_far_too_long_is_refused_before_it_is_tokenised(served):
     def chat(content="a", **fields):
         return {"messages": [{"role": "user", "content": content} | fields]}
 
@@ -129,13 +129,13 @@ def test_text_that_is_far_too_long_is_refused_before_it_is_tokenised(door):
         ({"messages": chat()["messages"] * (MAX_MESSAGES + 1)}, f"is {MAX_MESSAGES:,}"),
     ]:
         path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-        reply = door.http.post(path, json=body)
+        reply = served.http.post(path, json=body)
         assert (reply.status_code, reason in reply.text) == (400, True), reply.text
 
 
-def test_an_echoed_token_must_be_in_the_vocabulary(door):
+def test_an_echoed_token_must_be_in_the_vocabulary(served):
     body = {"prompt": [10**6], "max_tokens": 0, "echo": True, "logprobs": 0}
-    assert door.http.post("/v1/completions", json=body).json()["error"]["param"] == "prompt"
+    assert served.http.post("/v1/completions", json=body).json()["error"]["param"] == "prompt"
 
 
 def image(url):
@@ -157,14 +157,14 @@ def image(url):
         (image({"url": PNG, "detail": "low"}), "detail"),
     ],
 )
-def test_a_refused_chat_option_is_named(door, changes, param):
+def test_a_refused_chat_option_is_named(served, changes, param):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1} | changes
-    reply = door.http.post("/v1/chat/completions", json=body)
+    reply = served.http.post("/v1/chat/completions", json=body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
-def test_an_unknown_route_or_method_has_openais_shape(door):
-    replies = door.http.post("/v1/embeddings"), door.http.get("/v1/completions")
+def test_an_unknown_route_or_method_has_openais_shape(served):
+    replies = served.http.post("/v1/embeddings"), served.http.get("/v1/completions")
     assert [(r.status_code, r.json()["error"]["code"]) for r in replies] == [
         (404, "not_found"),
         (405, "not_found"),

@@ -13,9 +13,9 @@ from tests.support.models import oracle_logits, oracle_logprobs
 WAITING = {"prompt": [1], "min_policy_version": 10**9}
 
 
-def test_the_token_route_gives_each_tokens_candidates(door, chat_model):
+def test_the_token_route_gives_each_tokens_candidates(served, chat_model):
     params = {"max_tokens": 5, "top_k": 4, "temperature": 0.7, "logprobs": 2, "ignore_eos": True}
-    reply = door.post("/inference/v1/generate", token_ids=[1, 2], sampling_params=params)
+    reply = served.post("/inference/v1/generate", token_ids=[1, 2], sampling_params=params)
     (choice,) = reply["choices"]
     logits = oracle_logits(chat_model, [1, 2], choice["token_ids"]) / 0.7
     rows = logits, choice["token_ids"], choice["sampling_mask"], choice["logprobs"]["content"]
@@ -27,28 +27,28 @@ def test_the_token_route_gives_each_tokens_candidates(door, chat_model):
         assert listed == list(dict.fromkeys([token, *row.topk(2).indices.tolist()]))
 
 
-def test_the_nccl_routes_point_to_the_adapter(door):
-    vllm = pytest.importorskip("trl.generation.async_vllm_client").AsyncVLLMClient(door.url)
+def test_the_nccl_routes_point_to_the_adapter(served):
+    vllm = pytest.importorskip("trl.generation.async_vllm_client").AsyncVLLMClient(served.url)
     assert vllm.get_max_model_len() == 4096
     with pytest.raises(Exception, match=r"400.*rollout_client\.trl"):
         vllm.init_weight_transfer_engine({})
 
 
-def test_pause_keeps_or_aborts_and_abort_goes_by_id(door):
+def test_pause_keeps_or_aborts_and_abort_goes_by_id(served):
     with ThreadPoolExecutor() as pool:
         first, second = (
-            pool.submit(door.post, "/v1/completions", **WAITING, request_id=name) for name in "ab"
+            pool.submit(served.post, "/v1/completions", **WAITING, request_id=name) for name in "ab"
         )
-        door.wait_for_load(2)
-        door.post("/pause?mode=keep&clear_cache=false")
-        assert door.grpc.info().paused
-        assert door.post("/abort_requests", request_ids=["a"]) == {"aborted": 1}
+        served.wait_for_load(2)
+        served.post("/pause?mode=keep&clear_cache=false")
+        assert served.grpc.info().paused
+        assert served.post("/abort_requests", request_ids=["a"]) == {"aborted": 1}
         assert (first.result()["id"], second.done()) == ("a", False)
-        door.post("/pause")
+        served.post("/pause")
         assert second.result()["choices"][0]["finish_reason"] == "abort"
-    door.post("/resume")
-    assert not door.grpc.info().paused
-    assert door.http.post("/pause?mode=wait").json()["error"]["param"] == "mode"
+    served.post("/resume")
+    assert not served.grpc.info().paused
+    assert served.http.post("/pause?mode=wait").json()["error"]["param"] == "mode"
 
 
 @pytest.mark.parametrize(
@@ -61,24 +61,24 @@ def test_pause_keeps_or_aborts_and_abort_goes_by_id(door):
         ("/abort_requests?request_id=a", {}, "request_id"),
     ],
 )
-def test_a_control_route_passes_over_no_option(door, path, body, param):
-    reply = door.http.post(path, json=body)
+def test_a_control_route_passes_over_no_option(served, path, body, param):
+    reply = served.http.post(path, json=body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
-    info = door.grpc.info()
+    info = served.grpc.info()
     assert (info.paused, info.sleep_level) == (False, 0)
 
 
-def test_sleep_and_a_reset_empty_the_prefix_cache(door):
+def test_sleep_and_a_reset_empty_the_prefix_cache(served):
     def cached():
-        reply = door.post("/v1/completions", prompt="A prompt to cache", max_tokens=1)
+        reply = served.post("/v1/completions", prompt="A prompt to cache", max_tokens=1)
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached(), cached()] == [0, 16]
-    door.post("/reset_prefix_cache")
+    served.post("/reset_prefix_cache")
     assert cached() == 0
-    door.post("/sleep?level=1")
-    assert door.grpc.info().sleep_level == 1
-    door.post("/wake_up")
+    served.post("/sleep?level=1")
+    assert served.grpc.info().sleep_level == 1
+    served.post("/wake_up")
     assert cached() == 0
 
 
@@ -90,23 +90,23 @@ def adapted(chat_model, adapter_root):
     return model
 
 
-def test_an_adapter_under_the_root_is_served_as_a_model(door, adapted, adapter_root, chat_folder):
+def test_an_adapter_under_the_root_is_served_as_a_model(served, adapted, adapter_root, chat_folder):
     for path in ("run 1", str(adapter_root / "run 1")):
-        door.post("/v1/load_lora_adapter", lora_name="v1", lora_path=path, load_inplace=False)
-    assert [card["id"] for card in door.http.get("/v1/models").json()["data"]] == [
+        served.post("/v1/load_lora_adapter", lora_name="v1", lora_path=path, load_inplace=False)
+    assert [card["id"] for card in served.http.get("/v1/models").json()["data"]] == [
         chat_folder,
         "v1",
     ]
     body = {"model": "v1", "prompt": [1, 2], "logprobs": 0, "return_token_ids": True}
-    (choice,) = door.post("/v1/completions", **body)["choices"]
+    (choice,) = served.post("/v1/completions", **body)["choices"]
     expected = oracle_logprobs(adapted, [1, 2], choice["token_ids"])
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
-    door.post("/v1/unload_lora_adapter", lora_name="v1")
-    assert door.http.post("/v1/completions", json=body).status_code == 404
+    served.post("/v1/unload_lora_adapter", lora_name="v1")
+    assert served.http.post("/v1/completions", json=body).status_code == 404
 
 
-def test_no_path_leads_out_of_the_root(door, adapted, adapter_root):
+def test_no_path_leads_out_of_the_root(served, adapted, adapter_root):
     outside = adapter_root.with_name(adapter_root.name + "-outside")
     adapted.save_pretrained(outside)
     (adapter_root / "link").symlink_to(outside)
@@ -116,9 +116,9 @@ def test_no_path_leads_out_of_the_root(door, adapted, adapter_root):
 
     for path in (outside, f"../{outside.name}", outside / "missing", "link", "linked files"):
         body = {"lora_name": "a", "lora_path": str(path)}
-        reply = door.http.post("/v1/load_lora_adapter", json=body)
+        reply = served.http.post("/v1/load_lora_adapter", json=body)
         assert (reply.status_code, "--adapter-root" in reply.text) == (403, True), path
-    assert door.grpc.info().adapters == ()
+    assert served.grpc.info().adapters == ()
 
 
 def test_without_a_root_nothing_is_loaded_by_path(chat_folder, adapted, adapter_root):

@@ -1,4 +1,4 @@
-"""A call's pieces as one JSON reply, or as server-sent events."""
+"""Sampled pieces as choices, in one JSON reply or in server-sent events."""
 
 import asyncio
 import json
@@ -9,9 +9,11 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from rollout_grpc.server.http.bodies import StreamOptions
-from rollout_grpc.server.http.calls import Call, Piece, whole
+from rollout_grpc.server.http import logprobs
+from rollout_grpc.server.http.generation import Generation, Piece, whole
 from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.schemas import StreamOptions
+from rollout_grpc.tokenization.token_text import TokenText, as_id
 
 Shape = Callable[[Piece], Json]
 """Makes a choice, or the next part of one. It may run on any thread."""
@@ -21,15 +23,49 @@ _INLINE_SIZE = 64
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-async def at_once(
-    call: Call, kind: str, pieces: AsyncGenerator[Piece, None], shape: Shape, *lifted: str
+class Choices:
+    """Shapes the pieces of one request."""
+
+    def __init__(
+        self, token_text: TokenText, prompt_logprobs: int | None, *, with_ids: bool, as_ids: bool
+    ) -> None:
+        self.token_text, self.name_of = token_text, as_id if as_ids else token_text.text
+        self._prompt_logprobs, self._with_ids = prompt_logprobs, with_ids
+        self._begun: set[int] = set()
+
+    def common(self, piece: Piece) -> Json:
+        sample = piece.sample
+        choice: Json = {
+            "index": piece.choice,
+            "finish_reason": sample.finish_reason,
+            "logprobs": None,
+            "policy_versions": sample.policy_versions,
+        }
+        if self._with_ids:
+            choice["token_ids"] = sample.token_ids
+        if sample.prompt_token_ids:
+            choice["prompt_token_ids"] = sample.prompt_token_ids
+        if self._prompt_logprobs is not None and piece.choice not in self._begun:
+            self._begun.add(piece.choice)
+            choice["prompt_logprobs"] = logprobs.for_prompt(
+                piece.prompt, piece.scores, self._prompt_logprobs, self.name_of
+            )
+        return choice
+
+
+async def json_response(
+    generation: Generation,
+    kind: str,
+    pieces: AsyncGenerator[Piece, None],
+    shape: Shape,
+    *lifted: str,
 ) -> Response:
     """The `lifted` fields of a choice are the same for all, and go on the reply itself."""
     choices = await whole(pieces)
 
     def write() -> bytes:
         # One at a time, since the encoder holds the interpreter's lock until it is done.
-        head, encoded = call.head(kind) | {"usage": call.usage()}, []
+        head, encoded = generation.head(kind) | {"usage": generation.usage()}, []
         for piece in choices:
             choice = shape(piece)
             head |= _lift(choice, lifted)
@@ -39,8 +75,8 @@ async def at_once(
     return Response(await asyncio.to_thread(write), media_type="application/json")
 
 
-def as_events(
-    call: Call,
+def event_stream(
+    generation: Generation,
     kind: str,
     pieces: AsyncGenerator[Piece, None],
     shape: Shape,
@@ -56,12 +92,12 @@ def as_events(
         async with aclosing(pieces):
             async for piece in pieces:
                 if piece.choice in begun and piece.size <= _INLINE_SIZE:
-                    yield write(call.head(kind), piece)
+                    yield write(generation.head(kind), piece)
                 else:
                     begun.add(piece.choice)
-                    yield await asyncio.to_thread(write, call.head(kind), piece)
+                    yield await asyncio.to_thread(write, generation.head(kind), piece)
         if options.include_usage:
-            yield _encode(call.head(kind) | {"choices": [], "usage": call.usage()})
+            yield _encode(generation.head(kind) | {"choices": [], "usage": generation.usage()})
         yield b"[DONE]"
 
     return _Events(events())

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
-from rollout_grpc.server.http.exchange import Exchanges
-from rollout_grpc.server.http.gate import Gate
+from rollout_grpc.server.http.admission import Admission
 from rollout_grpc.server.http.listener import Listener
+from rollout_grpc.server.http.middleware import RequestMiddleware
 
 # Longer than clients keep an idle connection, or they would now and then send into a closed one.
 _KEEP_ALIVE_SECONDS = 120
@@ -22,14 +22,14 @@ class _Server(uvicorn.Server):
         yield
 
 
-class HttpDoor:
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
+class HttpServer:
+    def __init__(self, app: ASGIApp, admission: Admission) -> None:
         config = uvicorn.Config(
-            Exchanges(app, gate),
+            RequestMiddleware(app, admission),
             interface="asgi3",
             lifespan="off",
             ws="none",
-            # `Exchanges` logs our faults. uvicorn would add a line for each fault of a client's.
+            # The middleware logs our faults. uvicorn would add a line for each of a client's.
             log_config=None,
             log_level="critical",
             access_log=False,

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic_core
 
 from rollout_grpc.core import limits
-from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http.errors import RequestError
 
 # Each lies above what the limits on messages, stop strings and token ids allow together.
 MAX_CONTAINERS = 8 * limits.MAX_MESSAGES
@@ -29,7 +29,7 @@ def _parse(body: bytes) -> Any:
     try:
         return pydantic_core.from_json(body, allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(f"The body is not valid JSON: {error}.") from None
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
 
 
 def _check_bulk(body: bytes) -> None:
@@ -43,6 +43,6 @@ def _check_bulk(body: bytes) -> None:
 
 def _check(count: int, limit: int, unit: str) -> None:
     if count > limit:
-        raise Refusal(
+        raise RequestError(
             f"The body has {count:,} {unit}, but the limit is {limit:,}. Send less in one request."
         )

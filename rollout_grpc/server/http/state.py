@@ -11,39 +11,39 @@ from fastapi import Depends, Request
 
 from rollout_grpc.core.catalog import first_few, quoted
 from rollout_grpc.core.info import ServerInfo
-from rollout_grpc.server.http.failures import Refusal
-from rollout_grpc.server.http.gate import Gate
-from rollout_grpc.server.http.spelling import Speller
+from rollout_grpc.server.http.admission import Admission
+from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.metrics import Metrics
+from rollout_grpc.tokenization.token_text import TokenText
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
 
 
 @dataclass(frozen=True)
-class Served:
+class AppState:
     backend: Backend
-    facts: ServerInfo
+    info: ServerInfo
     """As first seen, for what never changes. Asking again is a round trip to each replica."""
-    speller: Speller
+    token_text: TokenText
     metrics: Metrics
     adapter_root: Path | None
     since: int = field(default_factory=lambda: int(time.time()))
 
     def check_fits(self, field: str, characters: int) -> None:
-        self.backend.codec.check_fits(field, characters, self.facts.max_model_len)
+        self.backend.codec.check_fits(field, characters, self.info.max_model_len)
 
     async def adapter_for(self, model: str | None, *, may_come: bool) -> str:
         """In vLLM's API, an adapter is a model. Empty for the served weights themselves."""
-        if not model or model.rstrip("/") == self.facts.model.rstrip("/"):
+        if not model or model.rstrip("/") == self.info.model.rstrip("/"):
             return ""
         if may_come:
             return model
         loaded = [adapter.name for adapter in (await self.backend.info()).adapters]
         if model not in loaded:
-            raise Refusal(
+            raise RequestError(
                 f"The model {quoted(model)} does not exist. "
-                f"Served: {first_few([self.facts.model, *loaded])}.",
+                f"Served: {first_few([self.info.model, *loaded])}.",
                 status=404,
                 code="model_not_found",
                 field="model",
@@ -51,24 +51,24 @@ class Served:
         return model
 
 
-class Provider:
-    """Has a `Served` once the gate has a backend."""
+class StateProvider:
+    """Has an `AppState` once the model is loaded."""
 
-    def __init__(self, gate: Gate, metrics: Metrics, adapter_root: Path | None) -> None:
-        self.gate, self._metrics, self._adapter_root = gate, metrics, adapter_root
-        self._served: Served | None = None
+    def __init__(self, admission: Admission, metrics: Metrics, adapter_root: Path | None) -> None:
+        self.admission, self._metrics, self._adapter_root = admission, metrics, adapter_root
+        self._state: AppState | None = None
 
-    async def get(self) -> Served:
-        if self._served is None:
-            backend = self.gate.backend
-            facts, speller = await backend.info(), Speller(backend.codec.tokenizer)
-            self._served = Served(backend, facts, speller, self._metrics, self._adapter_root)
-        return self._served
+    async def get(self) -> AppState:
+        if self._state is None:
+            backend = self.admission.backend
+            info, token_text = await backend.info(), TokenText(backend.codec.tokenizer)
+            self._state = AppState(backend, info, token_text, self._metrics, self._adapter_root)
+        return self._state
 
 
-async def _provide(request: Request) -> Served:
-    provider: Provider = request.app.state.provider
+async def _provide(request: Request) -> AppState:
+    provider: StateProvider = request.app.state.provider
     return await provider.get()
 
 
-Provided = Annotated[Served, Depends(_provide)]
+State = Annotated[AppState, Depends(_provide)]

@@ -8,17 +8,18 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from rollout_grpc.core.limits import MAX_MESSAGES, MAX_TEXT_CHARACTERS, check_limit
-from rollout_grpc.server.http.bodies import ChatBody, Message, ToolCall, unsupported
-from rollout_grpc.server.http.failures import Refusal
-from rollout_grpc.server.http.served import Served
+from rollout_grpc.server.http.errors import RequestError
+from rollout_grpc.server.http.openai.schemas import ChatRequest, Message, ToolCall
+from rollout_grpc.server.http.schemas import unsupported
+from rollout_grpc.server.http.state import AppState
 
 if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
     from rollout_grpc.model.text import TextCodec
 
 
-def render(body: ChatBody, served: Served) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
-    _check_size(body, served)
-    codec = served.backend.codec
+def render(body: ChatRequest, state: AppState) -> tuple[tuple[int, ...], tuple[bytes, ...]]:
+    _check_size(body, state)
+    codec = state.backend.codec
     images: list[bytes] = []
     chat = [_message(each, f"messages[{at}]", images) for at, each in enumerate(body.messages)]
     options = _template_variables(body, codec)
@@ -31,7 +32,7 @@ def render(body: ChatBody, served: Served) -> tuple[tuple[int, ...], tuple[bytes
     return codec.encode_chat(chat, **options), tuple(images)
 
 
-def _check_size(body: ChatBody, served: Served) -> None:
+def _check_size(body: ChatRequest, state: AppState) -> None:
     check_limit("messages", len(body.messages), MAX_MESSAGES, "entries", "Send fewer.")
     contents = [message.content or "" for message in body.messages]
     texts = [c if isinstance(c, str) else [part.text for part in c] for c in contents]
@@ -39,7 +40,7 @@ def _check_size(body: ChatBody, served: Served) -> None:
     characters = _characters([texts, others, body.tools, body.chat_template_kwargs])
     check_limit("messages", characters, MAX_TEXT_CHARACTERS, "characters", "Send less.")
     # Not the others: a template may leave them out, as it does the reasoning of earlier turns.
-    served.check_fits("messages", _characters(texts))
+    state.check_fits("messages", _characters(texts))
 
 
 def _characters(value: object) -> int:
@@ -51,7 +52,7 @@ def _characters(value: object) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def _template_variables(body: ChatBody, codec: TextCodec) -> dict[str, Any]:
+def _template_variables(body: ChatRequest, codec: TextCodec) -> dict[str, Any]:
     """A caller may set a template's variables, but not bring a template, which is a program."""
     from transformers import PreTrainedTokenizerBase
 
@@ -87,7 +88,7 @@ def _message(message: Message, where: str, images: list[bytes]) -> dict[str, Any
 def _image(url: str, where: str) -> bytes:
     head, _, data = url.partition(",")
     if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
-        raise Refusal(
+        raise RequestError(
             f"{where} must be a data URL, as in data:image/png;base64,... "
             "The server fetches nothing.",
             field=where,
@@ -95,7 +96,7 @@ def _image(url: str, where: str) -> bytes:
     try:
         return base64.b64decode("".join(data.split()), validate=True)
     except ValueError as error:
-        raise Refusal(f"{where} is not valid base64: {error}.", field=where) from None
+        raise RequestError(f"{where} is not valid base64: {error}.", field=where) from None
 
 
 def _tool_call(call: ToolCall, where: str) -> dict[str, Any]:
@@ -106,6 +107,6 @@ def _tool_call(call: ToolCall, where: str) -> dict[str, Any]:
             arguments = json.loads(arguments)
             json.dumps(arguments, ensure_ascii=False).encode()  # Half a surrogate pair is not text.
         except (ValueError, RecursionError) as error:
-            raise Refusal(f"{where} is not valid JSON: {error}.", field=where) from None
+            raise RequestError(f"{where} is not valid JSON: {error}.", field=where) from None
     function = {"name": call.function.name, "arguments": arguments}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})

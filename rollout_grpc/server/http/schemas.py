@@ -1,12 +1,12 @@
-"""The JSON that the routes take. An option that is not here is refused by its name."""
+"""What the requests of all dialects share. An option that no schema has is refused by name."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.generation import SamplingParams
-from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http.errors import RequestError
 
 T = TypeVar("T")
 # Otherwise a million wrong entries make a million errors.
@@ -38,7 +38,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-class Body(BaseModel):
+class Schema(BaseModel):
     """A null stands for the default, except in the fields of `keeps_null`."""
 
     model_config = ConfigDict(strict=True, frozen=True)
@@ -58,8 +58,8 @@ class Body(BaseModel):
         return {k: v for k, v in given.items() if v is not None or k in cls.keeps_null}
 
 
-def unsupported(option: str, way_out: str = "Leave it out.") -> Refusal:
-    return Refusal(
+def unsupported(option: str, way_out: str = "Leave it out.") -> RequestError:
+    return RequestError(
         f"The option {quoted(option)} is not supported, and ignoring it could change the result. "
         + way_out,
         code="unsupported_parameter",
@@ -67,30 +67,15 @@ def unsupported(option: str, way_out: str = "Leave it out.") -> Refusal:
     )
 
 
-def _form(value: object) -> str:
-    """Says which member of a union is meant, so that an error speaks of that one alone."""
-    if not isinstance(value, list):
-        return "<text>"
-    first = value[0] if value else 0
-    return "<texts>" if isinstance(first, str) else "<rows>" if isinstance(first, list) else "<ids>"
-
-
 def _text_or_list(value: object) -> str:
     return "<list>" if isinstance(value, list) else "<text>"
 
 
-_Text = Annotated[str, Tag("<text>")]
-TextOr = Annotated[_Text | Annotated[Items[T], Tag("<list>")], Discriminator(_text_or_list)]
-Prompts = Annotated[
-    _Text
-    | Annotated[Items[str], Tag("<texts>")]
-    | Annotated[Items[int], Tag("<ids>")]
-    | Annotated[Items[Items[int]], Tag("<rows>")],
-    Discriminator(_form),
-]
+Text = Annotated[str, Tag("<text>")]
+TextOr = Annotated[Text | Annotated[Items[T], Tag("<list>")], Discriminator(_text_or_list)]
 
 
-class Sampling(Body):
+class Sampling(Schema):
     n: int = 1
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -120,91 +105,11 @@ class Sampling(Body):
         )
 
 
-class Addressed(Body):
+class ModelRequest(Schema):
     model: str = ""
     min_policy_version: int = 0
     request_id: str = ""
 
 
-class StreamOptions(Body):
+class StreamOptions(Schema):
     include_usage: bool = False
-
-
-class _OpenAI(Sampling, Addressed):
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-
-
-class CompletionBody(_OpenAI):
-    prompt: Prompts
-    max_tokens: int | None = 16
-    logprobs: Count | None = None
-    echo: bool = False
-    best_of: int | None = None
-    add_special_tokens: bool = True
-
-
-class ImageUrl(Body):
-    url: str
-
-
-class Part(Body):
-    type: Literal["text", "image_url"]
-    text: str = ""
-    image_url: ImageUrl = ImageUrl(url="")
-
-
-class CalledFunction(BaseModel):
-    name: str
-    arguments: Any = ""
-
-
-class ToolCall(BaseModel):
-    id: str | None = None
-    function: CalledFunction
-
-
-class Message(BaseModel):
-    """Clients send our replies back with fields of their own. The chat template gets them all."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-    role: str
-    content: TextOr[Part] | None = None
-    tool_calls: Items[ToolCall] | None = None
-
-
-class ChatBody(_OpenAI):
-    messages: Annotated[Items[Message], Field(min_length=1)]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: Count = 0
-    tools: Items[dict[str, Any]] = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-
-
-class TokenSampling(Sampling):
-    max_tokens: int | None = 16
-    logprobs: Count | None = None
-
-
-class TokensBody(Addressed):
-    token_ids: Items[int]
-    sampling_params: TokenSampling = TokenSampling()
-
-
-class AdapterName(Body):
-    lora_name: Annotated[str, Field(min_length=1)]
-
-
-class AdapterFolder(AdapterName):
-    lora_path: str
-
-
-class AbortBody(Body):
-    request_ids: Items[Annotated[str, Field(min_length=1)]] | None = None

@@ -8,42 +8,40 @@ import secrets
 from functools import partial
 from itertools import takewhile
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollout_grpc.core.generation import Sample
-from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.tokenization.detokenizer import Detokenizer, Vocabulary
 
-if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
-    from rollout_grpc.model.text import TextCodec
+Json = dict[str, Any]
 
 _TOOL_CALLS = "tool_calls"
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
-def response_template(codec: TextCodec, *, with_tools: bool) -> Json | None:
+def response_template(tokenizer: Any, model_type: str, *, with_tools: bool) -> Json | None:
     """Without tools, what looks like a call is text."""
-    template: Json | None = getattr(codec.tokenizer, "response_template", None)
+    template: Json | None = getattr(tokenizer, "response_template", None)
     if with_tools:
-        return template or _familys_template(codec)
+        return template or _familys_template(tokenizer, model_type)
     if template and (fields := {k: v for k, v in template["fields"].items() if k != _TOOL_CALLS}):
         return template | {"fields": fields}
     return None
 
 
-def _familys_template(codec: TextCodec) -> Json | None:
+def _familys_template(tokenizer: Any, model_type: str) -> Json | None:
     """transformers knows the formats of some families whose checkpoints do not state them."""
     try:
         from transformers.cli.serving.utils import get_response_template
     except ImportError:  # Its serving code is not part of its stable interface.
         return None
     # It takes a config, or in older releases a model. This passes for both.
-    config = SimpleNamespace(model_type=codec.model_type)
-    either: Any = SimpleNamespace(model_type=codec.model_type, config=config)
-    return get_response_template(codec.tokenizer, either)
+    config = SimpleNamespace(model_type=model_type)
+    either: Any = SimpleNamespace(model_type=model_type, config=config)
+    return get_response_template(tokenizer, either)
 
 
-class MessageParser:
+class ReplyParser:
     """Turns each piece of one sample into a delta. The deltas do not depend on the piece sizes.
 
     From a tool call that is malformed or cut short on, the sample is passed through as content.
@@ -51,7 +49,7 @@ class MessageParser:
 
     def __init__(
         self,
-        codec: TextCodec,
+        codec: Any,
         template: Json,
         prompt: tuple[int, ...],
         tools: list[Json],

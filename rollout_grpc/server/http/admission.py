@@ -1,4 +1,4 @@
-"""Who gets in over HTTP, and when."""
+"""Which HTTP requests are admitted: by token, by host, and by the server's state."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import PermissionDeniedError, UnavailableError
 from rollout_grpc.server.access import Access
-from rollout_grpc.server.http.failures import Failure, Refusal
+from rollout_grpc.server.http.errors import ErrorResponse, RequestError
 
 if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
     from rollout_grpc.engine.backend import Backend
@@ -22,7 +22,7 @@ HEALTH_PATH = "/health"
 _STOPPING = "The server is stopping."
 
 
-class Gate:
+class Admission:
     """Headers are given with their names in lower case."""
 
     def __init__(self, access: Access, hosts: Iterable[str] = ()) -> None:
@@ -51,7 +51,7 @@ class Gate:
         if path == HEALTH_PATH:
             # Anyone may ask, and bodies count against the memory that all requests share.
             if headers.get("content-length", "0") != "0" or "transfer-encoding" in headers:
-                raise Refusal(f"{HEALTH_PATH} takes no body.")
+                raise RequestError(f"{HEALTH_PATH} takes no body.")
             return
         # Browsers mark what a page makes them send, and a page cannot remove the marks.
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
@@ -69,9 +69,9 @@ class Gate:
     def admit_writer(self, headers: Mapping[str, str]) -> None:
         self._access.check(headers.get("authorization"), write=True)
 
-    def failure(self, path: str, error: Exception) -> Failure:
+    def failure(self, path: str, error: Exception) -> ErrorResponse:
         """Counts the error. A health check that says no has not failed."""
-        failure = Failure.of(error)
+        failure = ErrorResponse.of(error)
         if path != HEALTH_PATH:
             self.errors[failure.code.upper()] += 1
         return failure

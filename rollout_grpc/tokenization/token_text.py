@@ -8,25 +8,25 @@ _INCOMPLETE = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Speller:
-    """Spells a token as OpenAI does: as its text, or as `bytes:\\xe2\\x9c` if it is not whole."""
+class TokenText:
+    """Names a token as OpenAI does: as its text, or as `bytes:\\xe2\\x9c` if it is not whole."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._known: dict[int, tuple[str, bytes]] = {}
 
     def text(self, token: int) -> str:
-        return self._spelling(token)[0]
+        return self._lookup(token)[0]
 
     def raw(self, token: int) -> bytes:
-        return self._spelling(token)[1]
+        return self._lookup(token)[1]
 
-    def _spelling(self, token: int) -> tuple[str, bytes]:
+    def _lookup(self, token: int) -> tuple[str, bytes]:
         if token not in self._known:
-            self._known[token] = self._spell(token)
+            self._known[token] = self._compute(token)
         return self._known[token]
 
-    def _spell(self, token: int) -> tuple[str, bytes]:
+    def _compute(self, token: int) -> tuple[str, bytes]:
         piece = None if self._tokenizer is None else self._tokenizer.convert_ids_to_tokens(token)
         if piece is None:
             return as_id(token), b""

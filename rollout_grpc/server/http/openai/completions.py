@@ -7,16 +7,16 @@ from fastapi import Response
 
 from rollout_grpc.core.generation import GenerateRequest
 from rollout_grpc.core.limits import MAX_TEXT_CHARACTERS, check_limit
-from rollout_grpc.server.http import logprobs, replies
-from rollout_grpc.server.http.bodies import CompletionBody, TokensBody, unsupported
-from rollout_grpc.server.http.calls import Call, Piece, check_choices
-from rollout_grpc.server.http.choices import Choices
+from rollout_grpc.server.http import logprobs, responses
+from rollout_grpc.server.http.generation import Generation, Piece, check_choices
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.served import Provided, Served
-from rollout_grpc.server.http.spelling import as_id
+from rollout_grpc.server.http.openai.schemas import CompletionRequest
+from rollout_grpc.server.http.responses import Choices
+from rollout_grpc.server.http.schemas import unsupported
+from rollout_grpc.server.http.state import AppState, State
 
 
-async def complete(body: CompletionBody, served: Provided) -> Response:
+async def complete(body: CompletionRequest, state: State) -> Response:
     """OpenAI's completions, with vLLM's extensions."""
     if body.best_of not in (None, body.n):
         raise unsupported("best_of")
@@ -26,13 +26,13 @@ async def complete(body: CompletionBody, served: Provided) -> Response:
     if isinstance(given[0], str):
         characters = sum(map(len, given))
         check_limit("prompt", characters, MAX_TEXT_CHARACTERS, "characters", "Send less.")
-        prompts = await asyncio.to_thread(lambda: [_encode(served, body, text) for text in given])
+        prompts = await asyncio.to_thread(lambda: [_encode(state, body, text) for text in given])
     else:
         prompts = [tuple(prompt) for prompt in given]
 
     wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
-    call = Call(served, body, body, "cmpl")
-    pieces = call.pieces(
+    generation = Generation(state, body, body, "cmpl")
+    pieces = generation.pieces(
         prompts,
         max_tokens=body.max_tokens,
         score_k=max((k for k in wanted if k is not None), default=None),
@@ -40,46 +40,26 @@ async def complete(body: CompletionBody, served: Provided) -> Response:
         return_prompt_token_ids=body.return_token_ids,
         stream=body.stream,
     )
-    shape = _TextChoices(served, body, given).shape
+    shape = _TextChoices(state, body, given).shape
     if body.stream:
-        return replies.as_events(call, "text_completion", pieces, shape, body.stream_options)
-    return await replies.at_once(call, "text_completion", pieces, shape)
+        return responses.event_stream(
+            generation, "text_completion", pieces, shape, body.stream_options
+        )
+    return await responses.json_response(generation, "text_completion", pieces, shape)
 
 
-async def generate_from_tokens(body: TokensBody, served: Provided) -> Response:
-    """vLLM's route for token ids, which also gives the set that each token was drawn from."""
-    params = body.sampling_params
-    call = Call(served, body, params, "gen")
-    pieces = call.pieces(
-        [tuple(body.token_ids)],
-        max_tokens=params.max_tokens,
-        score_k=params.prompt_logprobs,
-        top_logprobs=params.logprobs or 0,
-        return_sampling_mask=True,
-    )
-    choices = Choices(served.speller, params.prompt_logprobs, with_ids=True, as_ids=True)
-
-    def shape(piece: Piece) -> Json:
-        choice = choices.common(piece) | {"sampling_mask": piece.sample.sampling_masks}
-        if params.logprobs is not None:
-            choice["logprobs"] = logprobs.for_token_route(piece.sample, as_id)
-        return choice | {"request_id": call.id}
-
-    return await replies.at_once(call, "generation", pieces, shape, "request_id", "prompt_logprobs")
-
-
-def _encode(served: Served, body: CompletionBody, text: str) -> tuple[int, ...]:
-    served.check_fits("prompt", len(text))
-    codec, request = served.backend.codec, GenerateRequest(prompt=text)
+def _encode(state: AppState, body: CompletionRequest, text: str) -> tuple[int, ...]:
+    state.check_fits("prompt", len(text))
+    codec, request = state.backend.codec, GenerateRequest(prompt=text)
     if body.add_special_tokens or codec.tokenizer is None:
         return codec.encode(request)
     return codec.tokenize(text, "prompt", add_special_tokens=False)
 
 
 class _TextChoices(Choices):
-    def __init__(self, served: Served, body: CompletionBody, prompts: list[Any]) -> None:
+    def __init__(self, state: AppState, body: CompletionRequest, prompts: list[Any]) -> None:
         super().__init__(
-            served.speller,
+            state.token_text,
             body.prompt_logprobs,
             with_ids=body.return_token_ids,
             as_ids=body.return_tokens_as_token_ids,
@@ -96,8 +76,8 @@ class _TextChoices(Choices):
             echoed = logprobs.scored(piece.prompt, piece.scores, body.logprobs) if echoes else ()
             choice["logprobs"], self._offsets[piece.choice] = logprobs.for_completion(
                 [*echoed, *logprobs.sampled(piece.sample)],
-                self.spell,
-                self.speller,
+                self.name_of,
+                self.token_text,
                 offset,
                 piece.prompt[0] if echoes else None,
             )
@@ -107,4 +87,4 @@ class _TextChoices(Choices):
         given = self._prompts[piece.choice // self._body.n]
         if isinstance(given, str):
             return given
-        return b"".join(map(self.speller.raw, given)).decode(errors="replace")
+        return b"".join(map(self.token_text.raw, given)).decode(errors="replace")

@@ -6,30 +6,32 @@ from collections import Counter
 from fastapi import Response
 
 from rollout_grpc.core.generation import FinishReason
-from rollout_grpc.server.http import chat_prompt, logprobs, replies
-from rollout_grpc.server.http.bodies import ChatBody, unsupported
-from rollout_grpc.server.http.calls import Call, Piece
-from rollout_grpc.server.http.chat_parsing import MessageParser, response_template
-from rollout_grpc.server.http.choices import Choices
-from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http import logprobs, responses
+from rollout_grpc.server.http.errors import RequestError
+from rollout_grpc.server.http.generation import Generation, Piece
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.served import Provided, Served
+from rollout_grpc.server.http.openai import messages
+from rollout_grpc.server.http.openai.schemas import ChatRequest
+from rollout_grpc.server.http.responses import Choices
+from rollout_grpc.server.http.schemas import unsupported
+from rollout_grpc.server.http.state import AppState, State
+from rollout_grpc.tokenization.reply_parser import ReplyParser, response_template
 
 _LIFTED = "prompt_token_ids", "prompt_logprobs"
 _UNCONSTRAINED = "This server does not constrain what the model writes."
 
 
-async def chat(body: ChatBody, served: Provided) -> Response:
+async def chat(body: ChatRequest, state: State) -> Response:
     """OpenAI's chat completions, with vLLM's extensions."""
     _check(body)
     (prompt, images), choices = await asyncio.to_thread(
-        lambda: (chat_prompt.render(body, served), _ChatChoices(served, body))
+        lambda: (messages.render(body, state), _ChatChoices(state, body))
     )
     if images and body.prompt_logprobs is not None:
         raise unsupported("prompt_logprobs", "With images, score over gRPC.")
     limits = [limit for limit in (body.max_completion_tokens, body.max_tokens) if limit is not None]
-    call = Call(served, body, body, "chatcmpl")
-    pieces = call.pieces(
+    generation = Generation(state, body, body, "chatcmpl")
+    pieces = generation.pieces(
         [prompt],
         max_tokens=min(limits, default=None),
         score_k=body.prompt_logprobs,
@@ -41,41 +43,45 @@ async def chat(body: ChatBody, served: Provided) -> Response:
     )
     if body.stream:
         kind, options = "chat.completion.chunk", body.stream_options
-        return replies.as_events(call, kind, pieces, choices.shape, options, *_LIFTED)
-    return await replies.at_once(call, "chat.completion", pieces, choices.shape, *_LIFTED)
+        return responses.event_stream(generation, kind, pieces, choices.shape, options, *_LIFTED)
+    return await responses.json_response(
+        generation, "chat.completion", pieces, choices.shape, *_LIFTED
+    )
 
 
-def _check(body: ChatBody) -> None:
+def _check(body: ChatRequest) -> None:
     if body.top_logprobs and not body.logprobs:
-        raise Refusal("top_logprobs needs logprobs to be true.", field="top_logprobs")
+        raise RequestError("top_logprobs needs logprobs to be true.", field="top_logprobs")
     if body.tool_choice not in ("auto", "none"):
         raise unsupported("tool_choice", f'{_UNCONSTRAINED} Use "auto" or "none".')
     for at, tool in enumerate(body.tools):
         function = tool.get("function")
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise Refusal(f"tools[{at}] must be a function with a name.", field=f"tools[{at}]")
+            raise RequestError(f"tools[{at}] must be a function with a name.", field=f"tools[{at}]")
         if function.get("strict"):
             raise unsupported(f"tools[{at}].function.strict", f"{_UNCONSTRAINED} Set it to false.")
 
 
 class _ChatChoices(Choices):
-    def __init__(self, served: Served, body: ChatBody) -> None:
+    def __init__(self, state: AppState, body: ChatRequest) -> None:
         super().__init__(
-            served.speller,
+            state.token_text,
             body.prompt_logprobs,
             with_ids=body.return_token_ids,
             as_ids=body.return_tokens_as_token_ids,
         )
-        self._body, self._codec = body, served.backend.codec
+        self._body, self._codec = body, state.backend.codec
         with_tools = bool(body.tools) and body.tool_choice != "none"
-        self._template = response_template(self._codec, with_tools=with_tools)
+        self._template = response_template(
+            self._codec.tokenizer, self._codec.model_type, with_tools=with_tools
+        )
         if with_tools and "tool_calls" not in (self._template or {}).get("fields", ()):
             raise unsupported(
                 "tools",
                 "The model's tokenizer has no response_template that says how it calls them. "
                 'Save it with one, or set tool_choice to "none".',
             )
-        self._parsers: dict[int, MessageParser | None] = {}
+        self._parsers: dict[int, ReplyParser | None] = {}
         self._calls: Counter[int] = Counter()
 
     def shape(self, piece: Piece) -> Json:
@@ -86,7 +92,7 @@ class _ChatChoices(Choices):
         if self._calls[piece.choice] and sample.finish_reason is FinishReason.STOP:
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
-            choice["logprobs"] = logprobs.for_chat(sample, self.spell, self.speller)
+            choice["logprobs"] = logprobs.for_chat(sample, self.name_of, self.token_text)
         if body.stream:
             return choice | {"delta": delta}
         return choice | {
@@ -103,11 +109,11 @@ class _ChatChoices(Choices):
             del self._parsers[piece.choice]
         return delta | (parser.delta(piece.sample) if parser else {"content": piece.sample.text})
 
-    def _parser(self, piece: Piece) -> MessageParser | None:
+    def _parser(self, piece: Piece) -> ReplyParser | None:
         if self._template is None:
             return None
         stop = self._body.params(None).stop
-        return MessageParser(self._codec, self._template, piece.prompt, self._body.tools, stop)
+        return ReplyParser(self._codec, self._template, piece.prompt, self._body.tools, stop)
 
     def _number(self, choice: int, calls: list[Json]) -> list[Json]:
         earlier = self._calls[choice]

@@ -15,9 +15,9 @@ from rollout_grpc.core.errors import InvalidRequestError, OverloadedError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Sample
 from rollout_grpc.core.limits import MAX_SAMPLES
 from rollout_grpc.core.scoring import ScoredPosition, ScoreRequest
-from rollout_grpc.server.http.bodies import Addressed, Sampling
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.served import Served
+from rollout_grpc.server.http.schemas import ModelRequest, Sampling
+from rollout_grpc.server.http.state import AppState
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -44,11 +44,11 @@ class Piece(NamedTuple):
         return len(sample.token_ids) + tops + candidates // _CANDIDATES_PER_LOGPROB
 
 
-class Call:
+class Generation:
     """Samples `n` choices for each prompt, and keeps the totals that end the reply."""
 
-    def __init__(self, served: Served, body: Addressed, sampling: Sampling, kind: str) -> None:
-        self._served, self._body, self._sampling = served, body, sampling
+    def __init__(self, state: AppState, body: ModelRequest, sampling: Sampling, kind: str) -> None:
+        self._state, self._body, self._sampling = state, body, sampling
         self.id = body.request_id or f"{kind}-{secrets.token_hex(12)}"
         self._created = int(time.time())
         self._prompt_tokens: dict[int, int] = {}
@@ -56,12 +56,12 @@ class Call:
         self._completion_tokens = 0
         self._versions: set[int] = set()
         self._score_versions: set[int] = set()
-        self._turns = _Turns()
+        self._submitter = _Submitter()
 
     def head(self, kind: str) -> Json:
         """The fields that every reply and every chunk has."""
         fields = {"id": self.id, "object": kind, "created": self._created}
-        fields["model"] = self._body.model or self._served.facts.model
+        fields["model"] = self._body.model or self._state.info.model
         fields["policy_version"] = min(self._versions or self._score_versions, default=None)
         if self._score_versions:
             fields["prompt_policy_version"] = min(self._score_versions)
@@ -87,7 +87,7 @@ class Call:
         """`fields` are those of a `GenerateRequest`. With a `score_k`, `max_tokens` may be 0."""
         body, n = self._body, self._sampling.n
         only_scores = max_tokens == 0 and score_k is not None
-        adapter = await self._served.adapter_for(body.model, may_come=body.min_policy_version > 0)
+        adapter = await self._state.adapter_for(body.model, may_come=body.min_policy_version > 0)
         requests = [
             GenerateRequest(
                 prompt_token_ids=prompt,
@@ -115,7 +115,7 @@ class Call:
         scores = () if score_k is None else await self._score(request, score_k)
         if only_scores:
             # The engine has not seen a prompt of one token, which has nothing to score.
-            check_token_ids("prompt", prompt, self._served.facts.vocab_size)
+            check_token_ids("prompt", prompt, self._state.info.vocab_size)
             empty = Sample(
                 finish_reason=FinishReason.LENGTH,
                 prompt_tokens=len(prompt),
@@ -124,7 +124,7 @@ class Call:
             for index in range(request.n):
                 yield Piece(first + index, empty, prompt, scores)
             return
-        async with aclosing(self._turns.take(self._served.backend.generate, request)) as samples:
+        async with aclosing(self._submitter.take(self._state.backend.generate, request)) as samples:
             async for sample in samples:
                 yield Piece(first + sample.index, sample, prompt, scores)
 
@@ -140,7 +140,7 @@ class Call:
             adapter=request.adapter,
             request_id=request.request_id,
         )
-        async with aclosing(self._turns.take(self._served.backend.score, scoring)) as parts:
+        async with aclosing(self._submitter.take(self._state.backend.score, scoring)) as parts:
             async for part in parts:
                 positions += part.positions
                 self._score_versions.add(part.policy_version)
@@ -155,7 +155,7 @@ class Call:
             self._cached_tokens[prompt] = min(self._cached_tokens.get(prompt, cached), cached)
 
 
-class _Turns:
+class _Submitter:
     """A request's first call decides whether it is taken. The others then wait for room.
 
     Otherwise many prompts could fill the queue by themselves, and be refused at every try.

@@ -7,19 +7,19 @@ from fastapi import Request, Response
 from rollout_grpc.core.adapters import MAX_ADAPTERS, MAX_RANK
 from rollout_grpc.server import metrics
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.served import Provided
+from rollout_grpc.server.http.state import State
 
 VLLM_VERSION = "0.32.0"
 """The release whose routes these follow. Clients decide by it what they may ask for."""
 
 
-async def health(served: Provided) -> Response:
+async def health(state: State) -> Response:
     """200 once the model is loaded, and 503 before that and while the server stops."""
     return Response()
 
 
-async def prometheus(served: Provided) -> Response:
-    body = served.metrics.render(await served.backend.info())
+async def prometheus(state: State) -> Response:
+    body = state.metrics.render(await state.backend.info())
     return Response(body, media_type=metrics.CONTENT_TYPE)
 
 
@@ -31,29 +31,10 @@ async def version() -> Json:
     return {"version": VLLM_VERSION, "rollout_grpc": installed_version("rollout-grpc")}
 
 
-async def models(served: Provided) -> Json:
-    """The served model, and then its adapters."""
-    info = await served.backend.info()
-    common = {"object": "model", "created": served.since, "owned_by": "rollout-grpc"}
-    common["max_model_len"] = info.max_model_len
-    cards = [{"id": info.model, "parent": None, "policy_version": info.policy_version}]
-    for adapter in info.adapters:
-        cards += [
-            {"id": adapter.name, "parent": info.model, "policy_version": adapter.policy_version}
-        ]
-    return {"object": "list", "data": [card | common for card in cards]}
-
-
-async def model(name: str, served: Provided) -> Json:
-    wanted = await served.adapter_for(name, may_come=False) or served.facts.model
-    cards = {card["id"]: card for card in (await models(served))["data"]}
-    return dict(cards.get(wanted, {}))
-
-
-async def server_info(served: Provided) -> Json:
+async def server_info(state: State) -> Json:
     """The parts of vLLM's configuration that clients ask for."""
-    info = served.facts
-    loads_adapters = served.adapter_root is not None
+    info = state.info
+    loads_adapters = state.adapter_root is not None
     lora = {"max_lora_rank": MAX_RANK, "max_loras": MAX_ADAPTERS} if loads_adapters else None
     return {
         "instance_id": info.instance_id,

@@ -26,7 +26,7 @@ _STATUSES: dict[type[errors.RolloutError], tuple[int, str]] = {
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 
 
-class Refusal(errors.RolloutError):
+class RequestError(errors.RolloutError):
     """A request that is wrong in a way for which HTTP or OpenAI has a name."""
 
     def __init__(
@@ -37,20 +37,20 @@ class Refusal(errors.RolloutError):
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class ErrorResponse:
     status: int
     code: str
     headers: dict[str, str]
     body: bytes
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> "ErrorResponse":
         if not isinstance(error, errors.RolloutError):
             _log.error("An HTTP request failed", exc_info=error)
             error = errors.ServerError(f"The request failed with {type(error).__name__}: {error}")
         known = (value for kind, value in _STATUSES.items() if isinstance(error, kind))
         status, code = next(known, (500, "internal"))
-        if isinstance(error, Refusal):
+        if isinstance(error, RequestError):
             status, code = error.status, error.code
         headers = {"content-type": "application/json"}
         if status == 401:

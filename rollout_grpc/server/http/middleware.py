@@ -9,12 +9,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollout_grpc.core.errors import OverloadedError
 from rollout_grpc.core.limits import MAX_MESSAGE_BYTES
-from rollout_grpc.server.http.failures import Failure, Refusal
-from rollout_grpc.server.http.gate import Gate
+from rollout_grpc.server.http.admission import Admission
+from rollout_grpc.server.http.errors import ErrorResponse, RequestError
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 60.0
+IDLE_TIMEOUT_SECONDS = 60.0
 """How long a client may stand still in the middle of a body, be it sending or reading."""
 MAX_HELD_BYTES = 1 << 30
 """Of the bodies of open requests and of unread replies, in all."""
@@ -23,30 +23,30 @@ _ALWAYS_ADMITTED_BYTES = 4096
 _WRITE_BYTES = 256 << 10
 
 
-class _ClientGone(Exception):
+class _ClientDisconnected(Exception):
     pass
 
 
-class Exchanges:
+class RequestMiddleware:
     """An ASGI app around another. Every exception of the inner one becomes an error reply."""
 
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
-        self._app, self._gate, self._held = app, gate, _Held()
+    def __init__(self, app: ASGIApp, admission: Admission) -> None:
+        self._app, self._admission, self._held = app, admission, _BufferedBytes()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(scope, receive, send, self._held)
-        with contextlib.suppress(_ClientGone), contextlib.closing(exchange):
+        cycle = _RequestCycle(scope, receive, send, self._held)
+        with contextlib.suppress(_ClientDisconnected), contextlib.closing(cycle):
             try:
-                self._gate.admit(scope["path"], exchange.headers)
-                async with self._gate.working():
-                    await exchange.run(self._app)
-            except _ClientGone:
+                self._admission.admit(scope["path"], cycle.headers)
+                async with self._admission.working():
+                    await cycle.run(self._app)
+            except _ClientDisconnected:
                 raise
             except Exception as error:
-                await exchange.fail(self._gate.failure(scope["path"], error))
+                await cycle.fail(self._admission.failure(scope["path"], error))
 
 
-class _Held:
+class _BufferedBytes:
     bytes = 0
 
     @contextlib.contextmanager
@@ -58,8 +58,8 @@ class _Held:
             self.bytes -= size
 
 
-class _Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, held: _Held) -> None:
+class _RequestCycle:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, held: _BufferedBytes) -> None:
         self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         self._scope, self._receive, self._send, self._held = scope, receive, send, held
         self._body_bytes = 0
@@ -81,7 +81,7 @@ class _Exchange:
             if work.cancel():
                 await asyncio.gather(work, return_exceptions=True)
 
-    async def fail(self, failure: Failure) -> None:
+    async def fail(self, failure: ErrorResponse) -> None:
         body = failure.body
         if not self._started:
             fields = failure.headers | {"content-length": str(len(body))}
@@ -105,12 +105,12 @@ class _Exchange:
         parts, more = [], True
         while more:
             try:
-                message = await _patiently(self._receive())
-            except _ClientGone:
-                reason = f"The body stood still for {PATIENCE_SECONDS:g} s."
-                raise Refusal(reason, status=408, code="deadline_exceeded") from None
+                message = await _with_timeout(self._receive())
+            except _ClientDisconnected:
+                reason = f"The body stood still for {IDLE_TIMEOUT_SECONDS:g} s."
+                raise RequestError(reason, status=408, code="deadline_exceeded") from None
             if message["type"] != "http.request":
-                raise _ClientGone
+                raise _ClientDisconnected
             parts.append(message.get("body", b""))
             more = message.get("more_body", False)
             self._body_bytes += len(parts[-1])
@@ -132,14 +132,14 @@ class _Exchange:
         media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         encoding = self.headers.get("content-encoding", "identity").strip().lower()
         if media_type != "application/json" or encoding != "identity":
-            raise Refusal(
+            raise RequestError(
                 "The body must be uncompressed JSON, sent with Content-Type: application/json.",
                 status=415,
             )
 
     async def _write(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            await _patiently(self._send(message))
+            await _with_timeout(self._send(message))
             content_type = dict(message["headers"]).get(b"content-type", b"")
             self._started, self._streams = True, content_type.startswith(b"text/event-stream")
             return
@@ -150,22 +150,22 @@ class _Exchange:
             for at in range(0, len(body) or 1, _WRITE_BYTES):
                 follows = more or at + _WRITE_BYTES < len(body)
                 part = {"body": body[at : at + _WRITE_BYTES], "more_body": follows}
-                await _patiently(self._send({"type": "http.response.body", **part}))
+                await _with_timeout(self._send({"type": "http.response.body", **part}))
         # An error event could not have followed half of another event.
         self._streams, self._finished = streams, not more
 
 
-async def _patiently(step: Awaitable[T]) -> T:
+async def _with_timeout(step: Awaitable[T]) -> T:
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(IDLE_TIMEOUT_SECONDS):
             return await step
     except TimeoutError:
-        raise _ClientGone from None
+        raise _ClientDisconnected from None
 
 
 def _check_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
-        raise Refusal(
+        raise RequestError(
             f"The body has at least {size:,} bytes, but the limit is {MAX_MESSAGE_BYTES:,}. "
             "Send less in one request.",
             status=413,

@@ -5,79 +5,94 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import Query
+from pydantic import Field
 
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.errors import PermissionDeniedError, PreconditionError
 from rollout_grpc.core.peft_folders import CONFIG_FILE, TENSOR_FILE
 from rollout_grpc.server.adapter_folders import load_adapter_folder
-from rollout_grpc.server.http.bodies import AbortBody, AdapterFolder, AdapterName
-from rollout_grpc.server.http.failures import Refusal
+from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.served import Provided
+from rollout_grpc.server.http.schemas import Items, Schema
+from rollout_grpc.server.http.state import State
 from rollout_grpc.server.own_thread import on_own_thread
 
 _ADAPTER_FILES = CONFIG_FILE, TENSOR_FILE
 
 
+class UnloadAdapterRequest(Schema):
+    lora_name: Annotated[str, Field(min_length=1)]
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: str
+
+
+class AbortRequest(Schema):
+    request_ids: Items[Annotated[str, Field(min_length=1)]] | None = None
+
+
 async def pause(
-    served: Provided,
+    state: State,
     mode: Literal["abort", "keep"] = "abort",
     clear_cache: bool = True,
     lease_seconds: float = DEFAULT_LEASE_SECONDS,
 ) -> Json:
     """Pauses until /resume, or until the lease runs out. The defaults are vLLM's."""
-    await served.backend.pause(lease_seconds)
+    await state.backend.pause(lease_seconds)
     if mode == "abort":
-        await served.backend.abort(None)
+        await state.backend.abort(None)
     if clear_cache:
-        await served.backend.reset_prefix_cache()
+        await state.backend.reset_prefix_cache()
     return {"status": "paused"}
 
 
-async def resume(served: Provided) -> Json:
-    await served.backend.resume()
+async def resume(state: State) -> Json:
+    await state.backend.resume()
     return {"status": "resumed"}
 
 
-async def abort_requests(body: AbortBody, served: Provided) -> Json:
+async def abort_requests(body: AbortRequest, state: State) -> Json:
     """Without `request_ids`, it aborts all."""
     chosen = [None] if body.request_ids is None else body.request_ids
-    return {"aborted": sum([await served.backend.abort(each) for each in chosen])}
+    return {"aborted": sum([await state.backend.abort(each) for each in chosen])}
 
 
-async def sleep(served: Provided, level: Annotated[int, Query(ge=1, le=2)] = 1) -> Json:
-    await served.backend.sleep(SleepLevel(level))
+async def sleep(state: State, level: Annotated[int, Query(ge=1, le=2)] = 1) -> Json:
+    await state.backend.sleep(SleepLevel(level))
     return {"status": "asleep"}
 
 
-async def wake_up(served: Provided) -> Json:
-    await served.backend.wake()
+async def wake_up(state: State) -> Json:
+    await state.backend.wake()
     return {"status": "awake"}
 
 
-async def reset_prefix_cache(served: Provided) -> Json:
-    await served.backend.reset_prefix_cache()
+async def reset_prefix_cache(state: State) -> Json:
+    await state.backend.reset_prefix_cache()
     return {"success": True}
 
 
-async def load_lora_adapter(body: AdapterFolder, served: Provided) -> Json:
+async def load_lora_adapter(body: LoadAdapterRequest, state: State) -> Json:
     """Loads a PEFT folder from under --adapter-root, in place of any adapter of that name."""
-    if served.adapter_root is None:
+    if state.adapter_root is None:
         raise PreconditionError(
             "This server loads no adapter by path. Start it with --adapter-root FOLDER, or send "
             "the adapter over gRPC."
         )
-    if body.lora_name.rstrip("/") == served.facts.model.rstrip("/"):
-        raise Refusal("lora_name is the served model's own name. Take another.", field="lora_name")
-    folder = await on_own_thread(_confined, served.adapter_root, body.lora_path)
-    update = await load_adapter_folder(served.backend.weights, body.lora_name, folder)
+    if body.lora_name.rstrip("/") == state.info.model.rstrip("/"):
+        raise RequestError(
+            "lora_name is the served model's own name. Take another.", field="lora_name"
+        )
+    folder = await on_own_thread(_confined, state.adapter_root, body.lora_path)
+    update = await load_adapter_folder(state.backend.weights, body.lora_name, folder)
     return {"lora_name": body.lora_name, "policy_version": update.policy_version}
 
 
-async def unload_lora_adapter(body: AdapterName, served: Provided) -> Json:
-    name = await served.adapter_for(body.lora_name, may_come=False)
-    await served.backend.unload_adapter(name or body.lora_name)
+async def unload_lora_adapter(body: UnloadAdapterRequest, state: State) -> Json:
+    name = await state.adapter_for(body.lora_name, may_come=False)
+    await state.backend.unload_adapter(name or body.lora_name)
     return {"lora_name": body.lora_name}
 
 
@@ -96,7 +111,7 @@ def _confined(root: Path, given: str) -> Path:
         folder = Path(os.path.realpath(root / given))
         paths = [folder, *(Path(os.path.realpath(folder / name)) for name in _ADAPTER_FILES)]
     except (ValueError, OSError):
-        raise Refusal(f"lora_path {quoted(given)} is not a path.", field="lora_path") from None
+        raise RequestError(f"lora_path {quoted(given)} is not a path.", field="lora_path") from None
     if not all(path.is_relative_to(root) for path in paths):
         raise PermissionDeniedError(
             f"lora_path {quoted(given)} leads out of --adapter-root. Put the adapter's files "
@@ -104,5 +119,5 @@ def _confined(root: Path, given: str) -> Path:
         )
     for name, path in zip(_ADAPTER_FILES, paths[1:], strict=True):
         if not os.path.isfile(path):
-            raise Refusal(f"lora_path {quoted(given)} has no {name}.", field="lora_path")
+            raise RequestError(f"lora_path {quoted(given)} has no {name}.", field="lora_path")
     return folder

@@ -1,0 +1,1 @@
+"""OpenAI's routes, with the options and fields that vLLM adds to them."""

@@ -1,0 +1,91 @@
+"""The JSON that OpenAI's routes take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+
+from rollout_grpc.server.http.schemas import (
+    Count,
+    Items,
+    ModelRequest,
+    Sampling,
+    Schema,
+    StreamOptions,
+    Text,
+    TextOr,
+)
+
+
+def _form(value: object) -> str:
+    """Says which member of a union is meant, so that an error speaks of that one alone."""
+    if not isinstance(value, list):
+        return "<text>"
+    first = value[0] if value else 0
+    return "<texts>" if isinstance(first, str) else "<rows>" if isinstance(first, list) else "<ids>"
+
+
+Prompts = Annotated[
+    Text
+    | Annotated[Items[str], Tag("<texts>")]
+    | Annotated[Items[int], Tag("<ids>")]
+    | Annotated[Items[Items[int]], Tag("<rows>")],
+    Discriminator(_form),
+]
+
+
+class _OpenAI(Sampling, ModelRequest):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+
+class CompletionRequest(_OpenAI):
+    prompt: Prompts
+    max_tokens: int | None = 16
+    logprobs: Count | None = None
+    echo: bool = False
+    best_of: int | None = None
+    add_special_tokens: bool = True
+
+
+class ImageUrl(Schema):
+    url: str
+
+
+class Part(Schema):
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: ImageUrl = ImageUrl(url="")
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: Any = ""
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    """Clients send our replies back with fields of their own. The chat template gets them all."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+    role: str
+    content: TextOr[Part] | None = None
+    tool_calls: Items[ToolCall] | None = None
+
+
+class ChatRequest(_OpenAI):
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    tools: Items[dict[str, Any]] = Field(default=[])
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default={})

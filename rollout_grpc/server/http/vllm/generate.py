@@ -1,0 +1,45 @@
+"""Completions of token ids."""
+
+from fastapi import Response
+
+from rollout_grpc.server.http import logprobs, responses
+from rollout_grpc.server.http.generation import Generation, Piece
+from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.responses import Choices
+from rollout_grpc.server.http.schemas import Count, Items, ModelRequest, Sampling
+from rollout_grpc.server.http.state import State
+from rollout_grpc.tokenization.token_text import as_id
+
+
+class TokenSampling(Sampling):
+    max_tokens: int | None = 16
+    logprobs: Count | None = None
+
+
+class TokensRequest(ModelRequest):
+    token_ids: Items[int]
+    sampling_params: TokenSampling = TokenSampling()
+
+
+async def generate_from_tokens(body: TokensRequest, state: State) -> Response:
+    """vLLM's route for token ids, which also gives the set that each token was drawn from."""
+    params = body.sampling_params
+    generation = Generation(state, body, params, "gen")
+    pieces = generation.pieces(
+        [tuple(body.token_ids)],
+        max_tokens=params.max_tokens,
+        score_k=params.prompt_logprobs,
+        top_logprobs=params.logprobs or 0,
+        return_sampling_mask=True,
+    )
+    choices = Choices(state.token_text, params.prompt_logprobs, with_ids=True, as_ids=True)
+
+    def shape(piece: Piece) -> Json:
+        choice = choices.common(piece) | {"sampling_mask": piece.sample.sampling_masks}
+        if params.logprobs is not None:
+            choice["logprobs"] = logprobs.for_token_route(piece.sample, as_id)
+        return choice | {"request_id": generation.id}
+
+    return await responses.json_response(
+        generation, "generation", pieces, shape, "request_id", "prompt_logprobs"
+    )
