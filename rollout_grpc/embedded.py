@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from rollout_grpc.engine.backend import Backend
-from rollout_grpc.engine.local import LocalBackend
+from rollout_grpc.backend import Backend
 from rollout_grpc.engine.options import EngineOptions as EngineOptions
+from rollout_grpc.local_backend import LocalBackend
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.extras import ExtraOptions, Extras
-from rollout_grpc.server.grpc_server import GrpcServer
+from rollout_grpc.server.grpc.server import GrpcServer
 
 _ANY_PORT = Endpoint("127.0.0.1", 0)
 # transformers patches its own classes while it loads, so two loads at once corrupt each other.

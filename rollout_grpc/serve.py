@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.flags import Parser, number, whole_number
@@ -23,9 +23,6 @@ from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.extras import ExtraOptions
 from rollout_grpc.server.tls import Tls
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 _AddFlag = Callable[..., object]
 _DTYPES = {
@@ -134,7 +131,7 @@ def _load(options: EngineOptions, scale: ScaleOptions, loop: asyncio.AbstractEve
     process.say("Importing torch and transformers")
     # That takes seconds, so --help, a wrong flag and a taken port all come first.
     gc.disable()  # Collecting while they are imported adds a third to that time.
-    from rollout_grpc.engine.local import LocalBackend
+    from rollout_grpc.local_backend import LocalBackend
 
     gc.freeze()
     gc.enable()

@@ -11,7 +11,7 @@ from rollout_client import GenerateOptions
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_grpc.engine.options import DEFAULT_MODEL
 from rollout_grpc.serve import parse_arguments
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.grpc.dispatch import SERVICE
 from tests.support.pages import blocks
 from tests.support.programs import ROOT, require_grpcurl, run
 

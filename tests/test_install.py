@@ -63,7 +63,7 @@ def test_an_installed_copy_serves_samples_and_takes_weights(
     for package in (repository / "rollout_grpc", repository / "clients/rollout_client"):
         assert package_files(site / package.name) == package_files(package)
         assert (site / package.name / "py.typed").exists()
-    assert {path.suffix for path in (site / "rollout_grpc/model/kernels").iterdir()} >= {".c", ".h"}
+    assert {path.suffix for path in (site / "rollout_grpc/ops/cpu").iterdir()} >= {".c", ".h"}
 
     other = tiny_model(seed=1)
     outside = {"env": {"PYTHONPATH": str(site)}, "cwd": tmp_path}

@@ -11,9 +11,9 @@ import torch
 from benchmarks.contenders.base import Contender, Setup
 from benchmarks.contenders.transformers_peers import load
 from benchmarks.workloads import SCORE_START, Completion, Job
-from rollout_grpc.model.kernels.build import KernelsUnavailableError, load_kernels
-from rollout_grpc.model.kernels.linear import kernel_linear
-from rollout_grpc.model.linear import onednn_linear, torch_routes
+from rollout_grpc.ops.cpu.build import KernelsUnavailableError, load_kernels
+from rollout_grpc.ops.cpu.linear import kernel_linear
+from rollout_grpc.ops.cpu.products import onednn_linear, torch_routes
 from rollout_grpc.weights.store import WeightStore
 
 Product = Callable[[torch.Tensor], torch.Tensor]

@@ -11,7 +11,7 @@ import grpc
 from benchmarks.scaling import replay
 from benchmarks.scaling.rig import Server, Table, cpu_seconds, in_turns
 from benchmarks.workloads import TOKEN_RANGE
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.grpc.dispatch import SERVICE
 from rollout_grpc.v1 import rollout_pb2 as pb
 
 _CALLERS = 128

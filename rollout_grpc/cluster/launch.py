@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.cluster.replicas import on_ray
 from rollout_grpc.cluster.replicas.fleet import Fleet
-from rollout_grpc.cluster.sharding.group import Group
+from rollout_grpc.cluster.tensor_parallel.group import Group
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.machine import usable_cores
 from rollout_grpc.engine.options import EngineOptions
 
 if TYPE_CHECKING:  # They import torch, which waits until the other processes are on their way.
-    from rollout_grpc.engine.backend import Backend
-    from rollout_grpc.engine.local import LocalBackend
+    from rollout_grpc.backend import Backend
+    from rollout_grpc.local_backend import LocalBackend
 
 Progress = Callable[[str], None]
 
@@ -54,16 +54,16 @@ def load_engine(
     """One engine in this process, with the further processes that its shards need."""
     group = Group(options, ranks) if ranks > 1 else None
     gc.disable()  # Collecting while torch is imported adds a third to that time.
-    from rollout_grpc.engine.assembly import Hooks, assemble
-    from rollout_grpc.engine.local import LocalBackend
+    from rollout_grpc.engine.build import Hooks, build_engine
+    from rollout_grpc.local_backend import LocalBackend
 
     gc.freeze()
     gc.enable()
     if group:
-        from rollout_grpc.cluster.sharding.backend import ShardedBackend
+        from rollout_grpc.cluster.tensor_parallel.backend import ShardedBackend
 
         return ShardedBackend.lead(group, progress, memory_share)
-    build = partial(assemble, hooks=Hooks(memory_share=memory_share))
+    build = partial(build_engine, hooks=Hooks(memory_share=memory_share))
     return LocalBackend.start(options, progress, build)
 
 
@@ -109,7 +109,7 @@ def launch_replicas(
         opening = asyncio.run_coroutine_threadsafe(open_fleet(), loop)
         cleanup.callback(opening.cancel)
         from rollout_grpc.cluster.replicas.backend import ReplicatedBackend
-        from rollout_grpc.engine.assembly import load_codec
+        from rollout_grpc.engine.build import load_codec
 
         codec = load_codec(options)
         fleet = opening.result()

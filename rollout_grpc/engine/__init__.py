@@ -1,1 +1,1 @@
-"""The one thread that owns the model, and the async interface to it."""
+"""The step loop, its jobs and their outputs."""

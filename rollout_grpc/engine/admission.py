@@ -9,10 +9,10 @@ from rollout_grpc.core.generation import GenerateRequest, Resumption
 from rollout_grpc.core.limits import check_group
 from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.engine.jobs import Prompt, SampleJob, ScoreJob
-from rollout_grpc.engine.mailbox import Outbox
-from rollout_grpc.model.image_reader import ImageReader
-from rollout_grpc.model.text import TextCodec
+from rollout_grpc.engine.output_queue import Outbox
+from rollout_grpc.multimodal.processing import ImageReader
 from rollout_grpc.tokenization.detokenizer import NO_CONTEXT, Detokenizer
+from rollout_grpc.tokenization.tokenizer import TextCodec
 
 
 @dataclass(frozen=True)

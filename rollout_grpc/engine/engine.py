@@ -23,7 +23,7 @@ from rollout_grpc.engine.executor import Executor
 from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
 from rollout_grpc.engine.policies import BASE, Policies
 from rollout_grpc.model.lora import Lora
-from rollout_grpc.model.runner import Runner
+from rollout_grpc.runners.interface import Runner
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.weights.memory import empty_caches
 

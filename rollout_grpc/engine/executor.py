@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 from rollout_grpc.core.errors import RolloutError, ServerError
-from rollout_grpc.core.plan import Span
 from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
 from rollout_grpc.engine.policies import Policies
-from rollout_grpc.engine.tally import Tally
-from rollout_grpc.model.runner import Runner
-from rollout_grpc.model.sampling import draw
-from rollout_grpc.model.scoring import score
+from rollout_grpc.engine.stats import Stats
+from rollout_grpc.runners.interface import Runner
+from rollout_grpc.sampling.sampler import draw
+from rollout_grpc.sampling.scoring import score
+from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 class Executor:
     def __init__(self, runner: Runner, scheduler: Scheduler[Job], policies: Policies) -> None:
         self._runner, self._scheduler, self._policies = runner, scheduler, policies
-        self.tally = Tally()
+        self.tally = Stats()
 
     def execute(self, plan: dict[Job, Span]) -> None:
         try:

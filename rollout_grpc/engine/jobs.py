@@ -6,13 +6,13 @@ from typing import NamedTuple
 from rollout_grpc.core.errors import ConflictError, ServerError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption, Sample
 from rollout_grpc.core.scoring import ScoreRequest, Scores
-from rollout_grpc.engine.mailbox import CAPACITY, Outbox
-from rollout_grpc.model.places import PlacedImages
-from rollout_grpc.model.randomness import uniforms
-from rollout_grpc.model.routing import Routing
-from rollout_grpc.model.runner import Context
-from rollout_grpc.model.sampling import Draw, DrawRequest
-from rollout_grpc.model.scoring import Positions, Targets
+from rollout_grpc.engine.output_queue import CAPACITY, Outbox
+from rollout_grpc.model.experts import RoutedExperts
+from rollout_grpc.multimodal.placeholders import PlacedImages
+from rollout_grpc.runners.interface import Context
+from rollout_grpc.sampling.randomness import uniforms
+from rollout_grpc.sampling.sampler import Draw, DrawRequest
+from rollout_grpc.sampling.scoring import Positions, Targets
 from rollout_grpc.scheduling.sequence import Sequence
 from rollout_grpc.tokenization.detokenizer import Detokenizer
 
@@ -60,7 +60,7 @@ class SampleJob(_Job):
         self.request, self.outbox = request, outbox
         self.context = Context(self.token_ids, images=prompt.images)
         if request.return_routed_experts:
-            self.context.routing = Routing(known=len(tokens) - 1 if sample.token_ids else 0)
+            self.context.routing = RoutedExperts(known=len(tokens) - 1 if sample.token_ids else 0)
         self.arrived = time.monotonic()
         self.prompt_tokens = len(prompt.token_ids)
         self.finish_reason: FinishReason | None = None

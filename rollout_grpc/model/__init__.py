@@ -1,1 +1,1 @@
-"""Loading a model, running it on a step, and turning its logits into results."""
+"""Loading a model, transformers' conventions, LoRA and routed experts."""

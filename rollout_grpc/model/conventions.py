@@ -75,3 +75,19 @@ def _rope_tables(config: PreTrainedConfig) -> Iterator[Mapping[str, Any]]:
     parameters = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
     yield parameters
     yield from (value for value in parameters.values() if isinstance(value, Mapping))
+
+
+def size_of(value: object) -> int:
+    """The bytes of all the tensors in it."""
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    return size_of(vars(value)) if holds_state(value) else 0
+
+
+def holds_state(value: object) -> bool:
+    kind = type(value).__name__
+    return hasattr(value, "__dict__") and ("Cache" in kind or "Layer" in kind)

@@ -1,8 +1,11 @@
 """Which device a model runs on, and in which dtype."""
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from rollout_grpc.core.errors import StartupError
+from rollout_grpc.core.machine import available_memory
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -27,3 +30,18 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
         native = device.type == "cpu" and probe is not None and probe()
     return torch.bfloat16 if native else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process may still take on the device, within its container's limit."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return available_memory()
+
+
+def to_device(values: ArrayLike, device: torch.device) -> torch.Tensor:
+    """Uploads an array without waiting for the device's queued work."""
+    tensor = torch.from_numpy(np.asarray(values))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -26,9 +26,6 @@ from transformers.utils.hub import cached_file
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.model.conventions import use_attention
-from rollout_grpc.model.image_reader import ImageReader
-from rollout_grpc.model.processors import load_processor, parts_template
-from rollout_grpc.model.text import NO_VISION, TextCodec
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 _OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward|Regression")
@@ -39,18 +36,18 @@ class Checkpoint:
     """A model id on the Hugging Face Hub, or a folder."""
 
     def __init__(self, name: str, *, trust_remote_code: bool = False) -> None:
-        self._trust = {"trust_remote_code": trust_remote_code}
-        self._source = os.path.expanduser(name)
-        self._folder = Path(self._source) if os.path.isdir(self._source) else None
+        self.trust = {"trust_remote_code": trust_remote_code}
+        self.source = os.path.expanduser(name)
+        self._folder = Path(self.source) if os.path.isdir(self.source) else None
         if self._folder is None:
-            if os.path.exists(self._source) or name.startswith((".", "/", "~")):
+            if os.path.exists(self.source) or name.startswith((".", "/", "~")):
                 raise StartupError(f"{name!r} is not a folder. Give a model's folder or its id.")
         elif not (self._folder / "config.json").exists():
             adapter = (self._folder / "adapter_config.json").exists()
             hint = "It holds an adapter: serve its base model." if adapter else "It is no model."
             raise StartupError(f"The folder {name!r} has no config.json. {hint}")
         with self._reading("find the model"):
-            self.config: PreTrainedConfig = AutoConfig.from_pretrained(self._source, **self._trust)
+            self.config: PreTrainedConfig = AutoConfig.from_pretrained(self.source, **self.trust)
         if self.config.is_encoder_decoder:
             raise StartupError(
                 f"{name!r} is an encoder-decoder model, not a causal language model."
@@ -67,7 +64,7 @@ class Checkpoint:
             raise self._not_a_language_model(f"it is a {named[0]}")
         self.unused_tensors: list[str] = []
         """The checkpoint's tensors that the loaded model has no place for."""
-        self._has_vision = _has_vision(self.config)
+        self.has_vision = _has_vision(self.config)
         if getattr(self.config, "quantization_config", None):
             raise StartupError(
                 f"{name!r} is quantised, so a trainer's weights cannot replace its own. "
@@ -78,10 +75,10 @@ class Checkpoint:
         self, dtype: torch.dtype, device: torch.device, **placement: Any
     ) -> PreTrainedModel:
         """`placement` goes to `from_pretrained`, which then decides where the weights lie."""
-        loader: Any = AutoModelForImageTextToText if self._has_vision else AutoModelForCausalLM
+        loader: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
         with self._reading("load the weights of"):
             loaded: tuple[PreTrainedModel, dict[str, Any]] = loader.from_pretrained(
-                self._source, dtype=dtype, output_loading_info=True, **self._trust, **placement
+                self.source, dtype=dtype, output_loading_info=True, **self.trust, **placement
             )
         model, report = loaded
         self.unused_tensors = sorted(report["unexpected_keys"])
@@ -92,7 +89,7 @@ class Checkpoint:
         # transformers fills a missing tensor with random values, and only warns.
         if missing := sorted(report["missing_keys"]):
             raise StartupError(
-                f"The checkpoint {self._source!r} lacks {len(missing)} of the model's tensors, "
+                f"The checkpoint {self.source!r} lacks {len(missing)} of the model's tensors, "
                 f"such as {missing[0]}."
             )
         with self._reading("place"):
@@ -101,27 +98,6 @@ class Checkpoint:
         if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
             use_attention(model, "eager")  # The default attention leaves the cap out.
         return model
-
-    def load_codec(self) -> tuple[TextCodec, ImageReader | str]:
-        """Also returns what reads images, or why nothing does."""
-        tokenizer, template = self._load_tokenizer(), None
-        images: ImageReader | str = NO_VISION
-        if self._has_vision:
-            try:
-                images = ImageReader(load_processor(self._source, self.config, **self._trust))
-            except Exception as error:  # A processor may lack files, packages or an image token.
-                images = (
-                    "The server takes no images, since it cannot use the model's processor "
-                    f"(which needs rollout-grpc[vision]): {_one_line(error)}"
-                )
-            template = None if tokenizer is None else parts_template(self._source, tokenizer)
-        codec = TextCodec(
-            tokenizer,
-            model_type=self.config.model_type,
-            chat_template=template,
-            image_refusal=images if isinstance(images, str) else "",
-        )
-        return codec, images
 
     def end_of_sequence_ids(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None
@@ -135,7 +111,7 @@ class Checkpoint:
         listed = stated if isinstance(stated, list) else [] if stated is None else [stated]
         if any(type(number) is not int for number in listed):
             raise StartupError(
-                f"The generation config of {self._source!r} has the eos_token_id {stated!r}, "
+                f"The generation config of {self.source!r} has the eos_token_id {stated!r}, "
                 "but that must be a token id or a list of them."
             )
         # The model's config comes last, since it often holds its family's default.
@@ -143,14 +119,14 @@ class Checkpoint:
         own = _ids(listed) | _ids(getattr(tokenizer, "eos_token_id", None))
         return own or _ids(getattr(text, "eos_token_id", None))
 
-    def _load_tokenizer(self) -> PreTrainedTokenizerBase | None:
+    def load_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """`None` for a folder without one, where transformers would make up an empty one."""
         if self._folder and not any(any(self._folder.glob(name)) for name in _TOKENIZER_FILES):
             return None
         with self._reading("load the tokenizer of"):
             # mistral-common's back end has no chat template, and lists no special tokens.
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self._source, mistral_format=False, **self._trust
+                self.source, mistral_format=False, **self.trust
             )
             complete = tokenizer.eos_token and tokenizer.chat_template
             if complete or not (tekken := self._file("tekken.json")):
@@ -164,7 +140,7 @@ class Checkpoint:
 
     def _file(self, name: str) -> str | None:
         return cached_file(
-            self._source,
+            self.source,
             name,
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
@@ -172,7 +148,7 @@ class Checkpoint:
 
     def _not_a_language_model(self, reason: str) -> StartupError:
         return StartupError(
-            f"{self._source!r} was not trained to predict the next token: {reason}. "
+            f"{self.source!r} was not trained to predict the next token: {reason}. "
             "Serve the language model that it was made from."
         )
 
@@ -181,10 +157,10 @@ class Checkpoint:
         try:
             yield
         except Exception as error:  # The hub, safetensors and tokenizers share no base class.
-            reason = _one_line(error)
+            reason = one_line(error)
             if "trust_remote_code" in str(error):
                 reason = "It brings its own code. If you trust that, pass --trust-remote-code."
-            raise StartupError(f"Cannot {action} {self._source!r}: {reason}") from error
+            raise StartupError(f"Cannot {action} {self.source!r}: {reason}") from error
 
 
 def _has_vision(config: PreTrainedConfig) -> bool:
@@ -197,7 +173,7 @@ def _has_vision(config: PreTrainedConfig) -> bool:
     return text is whole or text.__name__ not in (config.architectures or ())
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from rollout_grpc.core.plan import NO_SLOT, Span
+from rollout_grpc.scheduling.plan import NO_SLOT, Span
 from rollout_grpc.scheduling.sequence import Sequence
 from rollout_grpc.scheduling.slots import SlotPool
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
+from rollout_grpc.backend import Weights
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.peft_folders import TENSOR_FILE, read_scales
 from rollout_grpc.core.weights import (
@@ -19,9 +19,6 @@ from rollout_grpc.core.weights import (
     WeightUpdate,
 )
 from rollout_grpc.server.own_thread import on_own_thread
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.updates import Weights
 
 
 async def load_adapter_folder(weights: Weights, name: str, folder: Path) -> WeightUpdate:

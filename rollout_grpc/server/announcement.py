@@ -8,7 +8,7 @@ from urllib.parse import quote
 from rollout_grpc.core.credentials import CA_VARIABLE, CERTIFICATE_VARIABLE, KEY_VARIABLE
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.grpc.dispatch import SERVICE
 from rollout_grpc.server.tls import Tls
 
 

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self, cast
+from typing import Protocol, Self, cast
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
@@ -21,9 +22,6 @@ from rollout_grpc.server.metrics import Metrics
 from rollout_grpc.server.prompt_log import PromptLog
 from rollout_grpc.server.status_line import StatusLine
 from rollout_grpc.server.tls import Tls
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 
 def _port(text: str) -> int:

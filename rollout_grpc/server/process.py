@@ -9,20 +9,18 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.core.credentials import READ_TOKEN_VARIABLE, WRITE_TOKEN_VARIABLE
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.announcement import announcement
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.extras import ExtraOptions, Extras
-from rollout_grpc.server.grpc_server import GrpcServer
+from rollout_grpc.server.grpc.server import GrpcServer
 from rollout_grpc.server.stopping import stop_requests
 from rollout_grpc.server.tls import Tls
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 PROGRESS_SECONDS = 10.0
 # Long enough for the calls that a broken backend has failed to pass that on.

@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.scoring import ScoreRequest, Scores
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 _log = logging.getLogger(__name__)
 

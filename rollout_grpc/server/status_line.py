@@ -6,13 +6,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from typing import TYPE_CHECKING
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.info import Counters, ServerInfo
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 _log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def wire_dtype(dtype: torch.dtype) -> DType:
-    """What a tensor travels and is digested as. Masks and small integers are widened."""
+    """What a tensor travels and is digested as. Masks and small integers are upcast."""
     if dtype in _INFINITY:
         return DType(str(dtype).removeprefix("torch."))
     return DType.FLOAT32 if dtype.is_floating_point else DType.INT64

@@ -138,7 +138,7 @@ def test_a_client_outlives_its_server(idle_scripted, connect, tmp_path_factory):
 
 def test_a_request_past_the_message_limit_is_not_retried(idle_scripted, connect, monkeypatch):
     small = dict(channel_options.SERVER_OPTIONS) | {"grpc.max_receive_message_length": 1000}
-    monkeypatch.setattr("rollout_grpc.server.grpc_server.SERVER_OPTIONS", tuple(small.items()))
+    monkeypatch.setattr("rollout_grpc.server.grpc.server.SERVER_OPTIONS", tuple(small.items()))
     with pytest.raises(InvalidRequestError, match="larger than max"):
         connect(idle_scripted.start().address).generate("a" * 1001)
 

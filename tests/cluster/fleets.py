@@ -13,11 +13,11 @@ from rollout_grpc.cluster.replicas.messages import Call
 from rollout_grpc.cluster.replicas.replica import Replica
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.weights import DType
-from rollout_grpc.engine.assembly import load_codec
-from rollout_grpc.engine.local import LocalBackend
+from rollout_grpc.engine.build import load_codec
 from rollout_grpc.engine.options import EngineOptions
+from rollout_grpc.local_backend import LocalBackend
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.grpc_server import GrpcServer
+from rollout_grpc.server.grpc.server import GrpcServer
 
 # transformers patches its own classes while it loads a model.
 _LOADING = threading.Lock()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollout_client.calls import join_samples
-from rollout_grpc.cluster.replicas import link, messages, parcels
+from rollout_grpc.cluster.replicas import buckets, link, messages
 from rollout_grpc.core.errors import (
     InvalidRequestError,
     PreconditionError,
@@ -158,8 +158,8 @@ def test_bad_repeated_and_delta_updates_act_alike_on_a_deep_tree(folder, models)
         assert client.verify_weights(stepped) == 2
 
 
-def test_an_update_of_many_parcels_arrives_and_is_passed_on_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(parcels, "PARCEL_BYTES", 1)
+def test_an_update_of_many_buckets_arrives_and_is_passed_on_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "PARCEL_BYTES", 1)
     old, new = (tiny_model(seed=seed, vocab_size=110_000) for seed in range(2))
     with running_fleet(save_checkpoint(old, tmp_path), count=3) as rig:
         rig.client.push_weights(new, shared_memory=False)

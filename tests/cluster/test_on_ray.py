@@ -218,7 +218,7 @@ def test_a_local_ray_with_sharded_replicas_is_closed_and_dies_with_the_server(fo
 
         processes = family(server)
         commands = " ".join(word for process in processes for word in process.cmdline())
-        assert "sharding.follower" in commands
+        assert "tensor_parallel.worker" in commands
         assert "dashboard.py" not in commands  # That is the one that asks metadata addresses.
         assert listening_hosts([psutil.Process(server.process.pid), *processes]) == {"127.0.0.1"}
         (gcs,) = (process for process in processes if process.name() == "gcs_server")

@@ -2,8 +2,8 @@ import pytest
 import transformers
 
 from rollout_grpc.cluster.options import ScaleOptions
-from rollout_grpc.cluster.sharding.group import Group
-from rollout_grpc.cluster.sharding.joining import load_options
+from rollout_grpc.cluster.tensor_parallel.group import Group
+from rollout_grpc.cluster.tensor_parallel.joining import load_options
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.engine.options import EngineOptions
 

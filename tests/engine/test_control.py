@@ -13,7 +13,7 @@ from rollout_grpc.core.errors import (
 from rollout_grpc.core.generation import FinishReason, Resumption
 from rollout_grpc.core.scoring import Scores
 from rollout_grpc.core.weights import InFlight
-from rollout_grpc.engine.mailbox import CAPACITY, Mailbox
+from rollout_grpc.engine.output_queue import CAPACITY, OutputQueue
 from rollout_grpc.engine.queueing import QueueLimit
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
@@ -158,7 +158,7 @@ def test_the_queue_takes_any_request_while_it_has_room_at_all():
 
 def test_a_caller_falls_behind_when_its_mailbox_fills_and_not_when_it_last_read():
     async def check():
-        mailbox = Mailbox(lambda: None)
+        mailbox = OutputQueue(lambda: None)
         await asyncio.sleep(0.02)
         before = time.monotonic()
         mailbox.deliver(Scores((), 0), CAPACITY)

@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import ChatMessage
 from rollout_grpc.core.weights import InFlight
-from rollout_grpc.model.image_files import decode_images
 from rollout_grpc.model.lora import Lora, LoraFactors
+from rollout_grpc.multimodal.decoding import decode_images
 from tests.families.manual import run_page
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs

@@ -11,7 +11,7 @@ from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.weights import DType
 from rollout_grpc.embedded import EmbeddedServer, EngineOptions
 from rollout_grpc.model.conventions import rotary_threshold
-from rollout_grpc.model.routing import RouteRecorder
+from rollout_grpc.model.experts import ExpertRecorder
 from tests.families.shrinking import VOCAB_SIZE, WINDOW
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
@@ -96,7 +96,7 @@ def _sampled_logprobs(model, prompt, completion):
 
 
 def _compare_routes(model, call):
-    recorder = RouteRecorder(model)
+    recorder = ExpertRecorder(model)
     with torch.no_grad(), recorder.recording(True):
         model(torch.tensor([call.prompt + call.token_ids[:-1]]), use_cache=False)
     served, right = (

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from rollout_client import RolloutClient
-from rollout_grpc.model.processors import load_processor
+from rollout_grpc.multimodal.loading import load_processor
 from tests.support.servers import running_server
 from tests.support.vision import oracle_image_logprobs, square
 

@@ -82,7 +82,7 @@ def test_weights_arrive_under_runtime_and_checkpoint_names(name, tmp_path):
 )
 def test_sixteen_bits_change_no_choice(name, free_bytes, tmp_path, monkeypatch):
     """Mamba's lost state looks like rounding, MiniMax has rounded tables, Ergo mixes dtypes."""
-    monkeypatch.setattr("rollout_grpc.model.widening.free_memory", lambda _: free_bytes)
+    monkeypatch.setattr("rollout_grpc.runners.selection.upcast.free_memory", lambda _: free_bytes)
     saved(name, tmp_path)
     check_sixteen_bits(tmp_path, SteppedEngine(tmp_path).parts)
 

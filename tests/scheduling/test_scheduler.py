@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from rollout_grpc.core.plan import NO_SLOT
+from rollout_grpc.scheduling.plan import NO_SLOT
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.scheduling.sequence import Sequence
 from rollout_grpc.scheduling.slots import SlotPool

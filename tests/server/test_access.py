@@ -15,7 +15,7 @@ from rollout_grpc.server import tls as server_tls
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.announcement import announcement
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.grpc.dispatch import SERVICE
 from tests.support.certificates import make_certificates
 from tests.support.pages import blocks
 from tests.support.probes import open_channel

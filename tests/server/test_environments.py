@@ -64,7 +64,7 @@ def test_a_cache_folder_that_is_full_or_noexec_still_gives_kernels(tmp_path, opt
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     if not shutil.which("unshare") or subprocess.run([*private, "true"], env=env).returncode:
         pytest.skip("This needs a mount namespace.")
-    load = "import torch, rollout_grpc.model.kernels.build as b; b.load_kernels(torch.float32)"
+    load = "import torch, rollout_grpc.ops.cpu.build as b; b.load_kernels(torch.float32)"
     subprocess.run([*private, sys.executable, "-c", load], env=env, check=True)
 
 

@@ -13,7 +13,7 @@ from rollout_grpc.core.errors import InvalidRequestError, StartupError
 from rollout_grpc.core.generation import FinishReason, Sample, TopLogprobs
 from rollout_grpc.core.scoring import ScoredPosition, Scores
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.grpc.dispatch import SERVICE
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceStub
 from tests.support.probes import open_channel

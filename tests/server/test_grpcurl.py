@@ -5,7 +5,7 @@ import pytest
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.announcement import grpcurl_line
-from rollout_grpc.server.routes import SERVICE
+from rollout_grpc.server.grpc.dispatch import SERVICE
 from tests.support.models import oracle_logprobs
 from tests.support.programs import require_grpcurl, run
 

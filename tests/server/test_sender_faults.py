@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from rollout_client import ConflictError, RolloutClient, UnavailableError
-from rollout_grpc.server import weights as weight_methods
+from rollout_grpc.server.grpc import weights as weight_methods
 from tests.soak import plan
 from tests.soak.sender import running_sender, send_small_batches
 from tests.support.models import tiny_model

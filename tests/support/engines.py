@@ -5,7 +5,7 @@ import torch
 from rollout_grpc.core.generation import GenerateRequest, SamplingParams
 from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.core.weights import DType, InFlight
-from rollout_grpc.engine.assembly import assemble
+from rollout_grpc.engine.build import build_engine
 from rollout_grpc.engine.options import EngineOptions
 
 _REQUEST_FIELDS = set(GenerateRequest.__dataclass_fields__)
@@ -35,7 +35,7 @@ class SteppedEngine:
         self.lines = []
         with torch.no_grad():
             options = EngineOptions(model=str(folder), **defaults | options)
-            self.parts = assemble(options, self.lines.append)
+            self.parts = build_engine(options, self.lines.append)
         self.engine, self.scheduler = self.parts.engine, self.parts.engine.scheduler
 
     def start(self, prompt, **fields):

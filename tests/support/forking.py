@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 
-_PRELOADED = ("rollout_grpc.engine.local", "transformers.models.llama.modeling_llama")
+_PRELOADED = ("rollout_grpc.local_backend", "transformers.models.llama.modeling_llama")
 _lock = threading.Lock()
 _parent = None
 

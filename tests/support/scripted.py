@@ -8,7 +8,7 @@ import threading
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.weights import DType
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.grpc_server import GrpcServer
+from rollout_grpc.server.grpc.server import GrpcServer
 
 HANG = object()
 INFO = ServerInfo(

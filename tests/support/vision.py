@@ -6,7 +6,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from rollout_grpc.model.processors import without_video
+from rollout_grpc.multimodal.loading import without_video
 from tests.support.models import END_OF_TURN, VOCAB_SIZE, roughened, tiny_tokenizer
 
 _CHAT_TEMPLATE = (

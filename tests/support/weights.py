@@ -15,9 +15,9 @@ import xxhash
 from rollout_client import ConflictError, InvalidRequestError, RolloutClient
 from rollout_grpc.core.weights import Batch, Chunk, TensorSpec
 from rollout_grpc.engine.policies import Policies
-from rollout_grpc.engine.updates import WeightUpdates
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.grpc_server import GrpcServer
+from rollout_grpc.server.grpc.server import GrpcServer
+from rollout_grpc.updates.manager import WeightUpdates
 from rollout_grpc.weights.store import WeightStore
 from rollout_grpc.weights.tensors import bytes_of, wire_dtype
 from tests.support.models import oracle_logprobs

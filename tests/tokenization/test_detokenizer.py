@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from rollout_grpc.model.text import TextCodec
 from rollout_grpc.tokenization.detokenizer import Detokenizer
+from rollout_grpc.tokenization.tokenizer import TextCodec
 from tests.support.models import VOCAB_SIZE, sentencepiece_tokenizer, tiny_tokenizer
 
 BYTES, PIECES = tiny_tokenizer(), sentencepiece_tokenizer()

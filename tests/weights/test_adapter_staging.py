@@ -6,8 +6,8 @@ import torch
 
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import AdapterSpec, DType, TensorSpec
-from rollout_grpc.engine.updates import WeightUpdates
 from rollout_grpc.server.adapter_folders import load_adapter_folder
+from rollout_grpc.updates.manager import WeightUpdates
 from rollout_grpc.weights.adapters import AdapterStaging
 from rollout_grpc.weights.store import WeightStore
 from tests.support.models import tiny_model

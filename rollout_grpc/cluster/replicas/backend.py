@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
+from rollout_grpc.cluster.replicas.buckets import Store
 from rollout_grpc.cluster.replicas.fleet import Fleet
-from rollout_grpc.cluster.replicas.parcels import Store
 from rollout_grpc.cluster.replicas.requests import WEIGHTS_LOST, Requests
 from rollout_grpc.cluster.replicas.summary import summarise
 from rollout_grpc.cluster.replicas.weights import FleetWeights
@@ -18,7 +18,7 @@ from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.engine.queueing import QueueLimit
-from rollout_grpc.model.text import TextCodec
+from rollout_grpc.tokenization.tokenizer import TextCodec
 
 # A replica that takes longer is shown with its earlier figures.
 _INFO_SECONDS = 1.0

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from contextlib import aclosing
 
-from rollout_grpc.cluster.replicas.agreement import Agreement
+from rollout_grpc.cluster.replicas.desired_state import DesiredState
 from rollout_grpc.cluster.replicas.link import Link
 from rollout_grpc.cluster.replicas.staging import SpreadUpdate
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import RolloutError
 
 
-async def catch_up(link: Link, agreed: Agreement, find_donor: Callable[[], Link | None]) -> None:
+async def catch_up(link: Link, agreed: DesiredState, find_donor: Callable[[], Link | None]) -> None:
     """No update may run meanwhile. The link may serve if nothing else is awaited first.
 
     When `find_donor` finds none, it has seen to it that `agreed` says what was lost.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rollout_grpc.cluster.replicas.agreement import Agreement
 from rollout_grpc.cluster.replicas.catching_up import catch_up
+from rollout_grpc.cluster.replicas.desired_state import DesiredState
 from rollout_grpc.cluster.replicas.link import Actor, Link, ReplicaLostError
 from rollout_grpc.cluster.replicas.messages import Greeting
 from rollout_grpc.cluster.replicas.routing import Router
@@ -26,7 +26,7 @@ _FAILED_STARTS = 3
 
 class Fleet:
     def __init__(self, actors: Sequence[Actor], options: EngineOptions) -> None:
-        self.agreed = Agreement()
+        self.agreed = DesiredState()
         self.router = Router(options.max_sequences)
         self.seats = [Seat(index) for index in range(len(actors))]
         self.cuts: Counter[str] = Counter()

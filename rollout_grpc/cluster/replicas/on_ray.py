@@ -12,8 +12,8 @@ from typing import Any
 
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.cluster.replicas import node
+from rollout_grpc.cluster.replicas.buckets import Bucket, Stored
 from rollout_grpc.cluster.replicas.messages import Greeting, Order, Reply
-from rollout_grpc.cluster.replicas.parcels import Parcel, Stored
 from rollout_grpc.cluster.replicas.replica import Replica
 from rollout_grpc.core.errors import RolloutError, StartupError
 from rollout_grpc.engine.options import EngineOptions
@@ -101,7 +101,7 @@ class Placement:
         return "" if enough else f"{cpus:g} CPUs and {gpus:g} GPUs"
 
 
-def store(parcel: Parcel) -> Stored:
+def store(parcel: Bucket) -> Stored:
     import ray
 
     stored: Any = ray.put(parcel)

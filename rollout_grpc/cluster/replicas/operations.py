@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from rollout_grpc.cluster.replicas.parcels import Packer, Store, Stored
+from rollout_grpc.cluster.replicas.buckets import Packer, Store, Stored
 from rollout_grpc.core.weights import Manifest, ServedWeights, WeightUpdate
 
 if TYPE_CHECKING:  # They import torch, which waits until the replica is started.
-    from rollout_grpc.engine.local import LocalBackend
-    from rollout_grpc.engine.updates import OpenUpdate
+    from rollout_grpc.backend import OpenUpdate
+    from rollout_grpc.local_backend import LocalBackend
 
 
 class Operations:

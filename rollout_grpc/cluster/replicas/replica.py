@@ -11,6 +11,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from rollout_grpc.cluster.replicas.buckets import Store
 from rollout_grpc.cluster.replicas.messages import (
     WINDOW,
     Call,
@@ -21,12 +22,11 @@ from rollout_grpc.cluster.replicas.messages import (
     size_of,
 )
 from rollout_grpc.cluster.replicas.operations import Operations
-from rollout_grpc.cluster.replicas.parcels import Store
 from rollout_grpc.core.errors import RolloutError, ServerError, StartupError, UnavailableError
 from rollout_grpc.engine.options import EngineOptions
 
 if TYPE_CHECKING:  # It imports torch, which waits until the replica is started.
-    from rollout_grpc.engine.local import LocalBackend
+    from rollout_grpc.local_backend import LocalBackend
 
 _log = logging.getLogger(__name__)
 # A failing engine fails its requests a moment before it says that it has failed.

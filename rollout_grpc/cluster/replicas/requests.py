@@ -20,7 +20,7 @@ _MAX_DEATHS = 4
 
 
 @dataclass(eq=False)
-class _Journey:
+class _RoutedRequest:
     request_id: str
     prefixes: Prefixes
     sequences: int
@@ -44,7 +44,7 @@ class _Journey:
 class Requests:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._journeys: set[_Journey] = set()
+        self._journeys: set[_RoutedRequest] = set()
 
     @property
     def unplaced(self) -> int:
@@ -129,8 +129,10 @@ class Requests:
         return agreed.commits, agreed.adapters.get(adapter)
 
     @contextlib.contextmanager
-    def _journey(self, request: GenerateRequest | ScoreRequest, count: int) -> Iterator[_Journey]:
-        journey = _Journey(request.request_id, Prefixes.of(request), count)
+    def _journey(
+        self, request: GenerateRequest | ScoreRequest, count: int
+    ) -> Iterator[_RoutedRequest]:
+        journey = _RoutedRequest(request.request_id, Prefixes.of(request), count)
         self._journeys.add(journey)
         try:
             yield journey
@@ -139,7 +141,7 @@ class Requests:
             self._journeys.remove(journey)
 
     @contextlib.contextmanager
-    def _surviving(self, journey: _Journey) -> Iterator[None]:
+    def _surviving(self, journey: _RoutedRequest) -> Iterator[None]:
         try:
             yield
         except ReplicaLostError as loss:
@@ -151,7 +153,7 @@ class Requests:
                     f"the cause. {loss}"
                 ) from None
 
-    async def _place(self, journey: _Journey) -> Link | None:
+    async def _place(self, journey: _RoutedRequest) -> Link | None:
         """None if the request has been aborted."""
         fleet = self._fleet
         if journey.deaths and fleet.committing.locked():

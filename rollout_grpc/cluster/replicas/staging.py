@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, Self
 
+from rollout_grpc.cluster.replicas.buckets import Stored
 from rollout_grpc.cluster.replicas.link import Link, ReplicaLostError
-from rollout_grpc.cluster.replicas.parcels import Stored
 from rollout_grpc.core.errors import RolloutError, UnavailableError
 from rollout_grpc.core.weights import Manifest, WeightUpdate
 

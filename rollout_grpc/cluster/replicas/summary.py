@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from rollout_grpc.cluster.replicas.agreement import Agreement
+from rollout_grpc.cluster.replicas.desired_state import DesiredState
 from rollout_grpc.cluster.replicas.link import Link
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.info import Counters, ReplicaInfo, ServerInfo
@@ -45,7 +45,7 @@ class Seat:
 
 
 def summarise(
-    model: ServerInfo, agreed: Agreement, seats: Iterable[Seat], unplaced: int
+    model: ServerInfo, agreed: DesiredState, seats: Iterable[Seat], unplaced: int
 ) -> ServerInfo:
     """`model` is a replica's latest info. `unplaced` counts the sequences that wait for one."""
     replicas = tuple(seat.describe() for seat in seats)

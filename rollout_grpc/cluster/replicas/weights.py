@@ -6,16 +6,16 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
+from rollout_grpc.backend import OpenUpdate
+from rollout_grpc.cluster.replicas.buckets import Packer, Store, Stored
 from rollout_grpc.cluster.replicas.fleet import Fleet
 from rollout_grpc.cluster.replicas.link import ReplicaLostError
-from rollout_grpc.cluster.replicas.parcels import Packer, Store, Stored
 from rollout_grpc.cluster.replicas.staging import SpreadUpdate
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, InFlight, Manifest, ServedWeights, WeightUpdate
-from rollout_grpc.engine.ledger import Identity, Ledger, Turn
-from rollout_grpc.engine.updates import OpenUpdate
+from rollout_grpc.updates.commit_log import CommitLog, Identity, Turn
 
 
 class FleetWeights:
@@ -23,7 +23,7 @@ class FleetWeights:
 
     def __init__(self, fleet: Fleet, store: Store) -> None:
         self._fleet, self._store = fleet, store
-        self._turn, self._ledger = Turn(), Ledger()
+        self._turn, self._ledger = Turn(), CommitLog()
         self._endings: set[asyncio.Task[None]] = set()
 
     @property

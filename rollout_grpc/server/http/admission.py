@@ -8,15 +8,12 @@ import ipaddress
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import TYPE_CHECKING
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import PermissionDeniedError, UnavailableError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.http.errors import ErrorResponse, RequestError
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 HEALTH_PATH = "/health"
 _STOPPING = "The server is stopping."

@@ -5,19 +5,17 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from fastapi import Depends, Request
 
+from rollout_grpc.backend import Backend
 from rollout_grpc.core.catalog import first_few, quoted
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.server.http.admission import Admission
 from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.metrics import Metrics
 from rollout_grpc.tokenization.token_text import TokenText
-
-if TYPE_CHECKING:  # It imports torch, which waits until the server listens.
-    from rollout_grpc.engine.backend import Backend
 
 
 @dataclass(frozen=True)

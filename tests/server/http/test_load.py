@@ -12,9 +12,9 @@ import pytest
 from rollout_client import ServerError
 from rollout_client.testing import RolloutServer
 from rollout_grpc.core.limits import MAX_MESSAGE_BYTES
-from rollout_grpc.engine.local import LocalBackend
-from rollout_grpc.model.text import TextCodec
+from rollout_grpc.local_backend import LocalBackend
 from rollout_grpc.server.http import generation, middleware
+from rollout_grpc.tokenization.tokenizer import TextCodec
 from tests.support.http import Served, http_client, http_server, raw_request
 from tests.support.servers import wait_until
 

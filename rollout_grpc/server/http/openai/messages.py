@@ -14,7 +14,7 @@ from rollout_grpc.server.http.schemas import unsupported
 from rollout_grpc.server.http.state import AppState
 
 if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
-    from rollout_grpc.model.text import TextCodec
+    from rollout_grpc.tokenization.tokenizer import TextCodec
 
 
 def render(body: ChatRequest, state: AppState) -> tuple[tuple[int, ...], tuple[bytes, ...]]:

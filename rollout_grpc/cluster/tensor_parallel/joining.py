@@ -1,0 +1,81 @@
+"""What every rank does alike: meet the others, and have transformers shard the model."""
+
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import distributed
+from transformers import PreTrainedConfig
+
+from rollout_grpc.cluster.tensor_parallel.group import SILENT_SECONDS, Membership
+from rollout_grpc.core.errors import StartupError
+from rollout_grpc.model.devices import pick_device
+
+_OLDEST_TRANSFORMERS = "5.27"
+
+
+def join(membership: Membership) -> None:
+    if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
+        raise StartupError(
+            f"--tensor-parallel needs transformers {_OLDEST_TRANSFORMERS} or newer, and this is "
+            f"{transformers.__version__}."
+        )
+    device = _device_type(membership)
+    os.environ["LOCAL_RANK"] = str(membership.rank)  # transformers takes the device from it.
+    # The ranks share a machine. Left alone, they would listen on its public address.
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    meeting = os.path.join(membership.folder, "store")
+    distributed.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        store=distributed.FileStore(meeting, membership.size),  # type: ignore[attr-defined]
+        rank=membership.rank,
+        world_size=membership.size,
+        timeout=timedelta(seconds=SILENT_SECONDS),
+    )
+
+
+def load_options(size: int, config: PreTrainedConfig) -> dict[str, Any]:
+    """The model's own plans. With a plan for experts, each rank holds whole experts."""
+    from transformers.distributed.configuration_utils import DistributedConfig
+
+    text = config.get_text_config()
+    layers, experts = text.base_model_tp_plan, text.base_model_ep_plan
+    if not (layers or experts):
+        raise StartupError(
+            f"transformers has no plan for sharding a {text.model_type!r} model. "
+            "Leave --tensor-parallel out."
+        )
+    if any(
+        name.endswith("q_proj") and style == "colwise" for name, style in (layers or {}).items()
+    ):
+        for name in ("num_attention_heads", "num_key_value_heads"):
+            if isinstance(heads := getattr(text, name, None), int) and heads % size:
+                raise StartupError(
+                    f"--tensor-parallel is {size}, but must divide the model's {name}, {heads}."
+                )
+    plans = DistributedConfig(
+        tp_size=size, tp_plan=None if layers else {}, ep_size=size if experts else 1
+    )
+    return {"distributed_config": plans}
+
+
+def _device_type(membership: Membership) -> str:
+    wanted = pick_device(membership.options.device).type
+    accelerator = torch.accelerator.current_accelerator()
+    offered = accelerator.type if accelerator else "cpu"
+    if wanted != offered or wanted not in ("cpu", "cuda"):
+        raise StartupError(
+            f"--tensor-parallel runs on cuda, or on cpu with a CPU build of torch. Here the device "
+            f"is {wanted}, and transformers would shard over {offered}."
+        )
+    if wanted == "cuda" and torch.cuda.device_count() < membership.size:
+        raise StartupError(
+            f"--tensor-parallel is {membership.size}, but {torch.cuda.device_count()} GPUs are "
+            "visible. Each rank needs its own."
+        )
+    return wanted

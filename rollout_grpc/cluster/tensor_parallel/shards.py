@@ -1,0 +1,151 @@
+"""The weights of a sharded model: each rank's own shards, and the whole as rank 0 presents it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from rollout_grpc.cluster.tensor_parallel.channel import Channel
+from rollout_grpc.cluster.tensor_parallel.driver import in_lockstep, on_other_ranks
+from rollout_grpc.cluster.tensor_parallel.group import Group
+from rollout_grpc.cluster.tensor_parallel.layout import Layout
+from rollout_grpc.core.errors import RolloutError, UnavailableError
+from rollout_grpc.weights.memory import Holders, Memory, memory_for
+from rollout_grpc.weights.tensors import Bytes, bytes_of
+
+
+def share_held(model: torch.nn.Module) -> float:
+    """By this rank. It is more than an equal share, since plans leave some tensors whole."""
+    tensors = list(model.parameters())
+    held = sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
+    return held / sum(tensor.numel() for tensor in tensors)
+
+
+class Shards:
+    """One rank's."""
+
+    def __init__(self, holders: Sequence[Holders]) -> None:
+        self.layouts = [Layout.of(group[0]) for group in holders]
+        # `to_local` gives a view, and a swap must reach the tensor that the forward pass reads.
+        local = [[h._local_tensor if isinstance(h, DTensor) else h for h in hs] for hs in holders]
+        self.memory = memory_for(local)
+        self._swap: Callable[[], None]
+
+    def read(self, index: int, staged: bool) -> Bytes:
+        return bytes_of((self.memory.staged if staged else self.memory.served)(index).cpu())
+
+    def swap(self) -> None:
+        self._swap()
+
+    def obey(self, order: str, *arguments: Any) -> None:
+        if order == "prepare_swap":
+            self._swap = self.memory.prepare_swap(*arguments)
+        else:
+            getattr(self.memory, order)(*arguments)
+
+    def serve(self, channel: Channel) -> None:
+        """Answers `ShardedMemory`, for ever."""
+        while True:
+            match channel.receive():
+                case "stage", index:
+                    channel.receive_into(bytes_of(self.memory.spare(index)).data)
+                case "read", index, staged:
+                    channel.send_bytes(self.read(index, staged).data)
+                case order, *arguments:
+                    try:
+                        self.obey(order, *arguments)
+                    except RolloutError as refusal:
+                        channel.send(refusal)
+                    else:
+                        channel.send(None)
+
+
+class ShardedMemory(Memory):
+    """A tensor is whole only from its first chunk to its last."""
+
+    def __init__(self, group: Group, holders: Sequence[Holders]) -> None:
+        super().__init__(holders)
+        self._group = group
+        self._own = Shards(holders)
+        self._arriving: dict[int, torch.Tensor] = {}
+        with self._talking():
+            self._others: list[tuple[Channel, list[Layout]]] = [
+                (channel, channel.receive()) for channel in group.weights
+            ]
+            for channel in group.weights:
+                channel.send("All ranks have loaded.")
+        group.expect_prompt_answers()
+
+    def spare(self, index: int) -> torch.Tensor:
+        if index not in self._arriving:
+            self._arriving[index] = self._new_whole(index)
+        return self._arriving[index]
+
+    def filled(self, index: int) -> None:
+        whole = self.spare(index)
+        del self._arriving[index]
+        with self._talking():
+            for channel, layouts in self._others:
+                channel.send(("stage", index))
+                channel.send_bytes(layouts[index].cut(whole, layouts[index].new_shard()).data)
+        self._own.layouts[index].cut(whole, bytes_of(self._own.memory.spare(index)))
+
+    def served(self, index: int) -> torch.Tensor:
+        return self._gather(index, staged=False)
+
+    def staged(self, index: int) -> torch.Tensor:
+        return self._gather(index, staged=True)
+
+    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+        self._order("prepare_swap", list(indices))
+
+        def swap() -> None:
+            with in_lockstep(self._group):
+                on_other_ranks(self._group, "swap")
+                self._own.swap()
+
+        return swap
+
+    def release_spares(self) -> None:
+        self._arriving.clear()
+        self._order("release_spares")
+
+    def release_all(self) -> None:
+        self._arriving.clear()
+        self._order("release_all")
+
+    def restore(self) -> None:
+        self._order("restore")
+
+    def _new_whole(self, index: int) -> torch.Tensor:
+        like = self._holders[index][0]
+        return torch.empty(tuple(like.shape), dtype=like.dtype)
+
+    def _gather(self, index: int, *, staged: bool) -> torch.Tensor:
+        whole, own = self._new_whole(index), self._own.layouts[index]
+        own.paste(self._own.read(index, staged), whole)
+        with self._talking():
+            for channel, layouts in () if own.is_whole else self._others:
+                channel.send(("read", index, staged))
+                shard = layouts[index].new_shard()
+                channel.receive_into(shard.data)
+                layouts[index].paste(shard, whole)
+        return whole
+
+    def _order(self, *order: Any) -> None:
+        with self._talking():
+            for channel in self._group.weights:
+                channel.send(order)
+            refusals = [channel.receive() for channel in self._group.weights]
+        for refusal in filter(None, refusals):
+            raise refusal
+        self._own.obey(*order)
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, MemoryError) as error:  # Half a message may be left in the channel.
+            raise UnavailableError(self._group.end(f"A rank was lost: {error!r}")) from error

@@ -1,0 +1,179 @@
+"""A backend whose engine runs on a thread of this process."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Self
+
+import torch
+
+from rollout_grpc.core.control import SleepLevel, check_lease
+from rollout_grpc.core.errors import RolloutError, ServerError
+from rollout_grpc.core.generation import GenerateRequest, Sample
+from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.scoring import ScoreRequest, Scores
+from rollout_grpc.engine.build import EngineParts, build_engine
+from rollout_grpc.engine.jobs import Job
+from rollout_grpc.engine.options import EngineOptions
+from rollout_grpc.engine.output_queue import OutputQueue
+from rollout_grpc.engine.queueing import QueueLimit
+from rollout_grpc.updates.manager import WeightUpdates
+
+Progress = Callable[[str], None]
+
+_log = logging.getLogger(__name__)
+# Below this many tokens, making a request's jobs costs less than a hop to another thread.
+_INLINE_TOKENS = 8192
+_STOP_ID_BYTES = 72  # A Python int, in a tuple and in a set.
+
+
+class LocalBackend:
+    """Implements `Backend`."""
+
+    def __init__(
+        self,
+        options: EngineOptions,
+        parts: EngineParts,
+        thread: threading.Thread,
+        broken: Future[RolloutError],
+    ) -> None:
+        self._options, self._parts, self._thread, self._broken = options, parts, thread, broken
+        self._engine, self._admission = parts.engine, parts.admission
+        self._queue = QueueLimit(options.max_queued_sequences)
+        self._instance_id = secrets.token_hex(8)
+        self.description = parts.description
+        self.codec = parts.admission.codec
+        self.weights = WeightUpdates(parts.store, parts.engine, in_place=options.in_place_updates)
+
+    @classmethod
+    def start(
+        cls,
+        options: EngineOptions,
+        progress: Progress,
+        build: Callable[[EngineOptions, Progress], EngineParts] = build_engine,
+    ) -> Self:
+        """Blocks until the model is loaded. Raises `StartupError` if it cannot be served."""
+        loaded: Future[EngineParts] = Future()
+        broken: Future[RolloutError] = Future()
+        broken.set_running_or_notify_cancel()  # So that no waiter's cancellation reaches it.
+
+        @torch.no_grad()
+        def load_and_run() -> None:
+            try:
+                parts = build(options, progress)
+            except BaseException as error:
+                loaded.set_exception(error)
+                return
+            loaded.set_result(parts)
+            try:
+                parts.engine.run()
+            except BaseException as error:
+                _log.exception("The engine has failed.")
+                broken.set_result(ServerError(f"The engine has failed: {error!r}"))
+
+        thread = threading.Thread(target=load_and_run, name="engine", daemon=True)
+        thread.start()
+        return cls(options, loaded.result(), thread, broken)
+
+    async def info(self) -> ServerInfo:
+        engine, scheduler, parts = self._engine, self._engine.scheduler, self._parts
+        return ServerInfo(
+            model=self._options.model,
+            dtype=parts.dtype,
+            max_model_len=self._admission.max_model_len,
+            vocab_size=self._admission.vocab_size,
+            policy_version=engine.policy_version,
+            running_sequences=len(scheduler.running),
+            waiting_sequences=len(scheduler.waiting),
+            kv_cache_tokens=scheduler.pool.capacity,
+            kv_cache_tokens_used=scheduler.pool.used,
+            instance_id=self._instance_id,
+            runner=parts.runner,
+            runner_reason=parts.runner_reason,
+            accepts_images=parts.accepts_images,
+            paused=engine.paused,
+            sleep_level=engine.sleep_level,
+            needs_weights=engine.suspended,
+            adapters=engine.policies.adapters(),
+            counters=engine.counters,
+            updates=self.weights.totals,
+        )
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
+        mailbox = OutputQueue(self._engine.nudge)
+        text = request.characters
+        tokens = len(request.prompt_token_ids) or text // 3
+        params = request.sampling
+        stops = sum(map(len, params.stop)) + _STOP_ID_BYTES * len(params.stop_token_ids)
+        with self._queue.holding(request.n, tokens, stops + sum(map(len, request.images))):
+            if text or request.images or not 0 < tokens * request.n <= _INLINE_TOKENS:
+                jobs = await asyncio.to_thread(self._admission.sample_jobs, request, mailbox)
+            else:
+                jobs = self._admission.sample_jobs(request, mailbox)
+            with self._running(jobs):
+                unfinished = len(jobs)
+                while unfinished:
+                    piece = await mailbox.receive()
+                    assert isinstance(piece, Sample)
+                    unfinished -= piece.finish_reason is not None
+                    yield piece
+
+    async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
+        mailbox = OutputQueue(self._engine.nudge)
+        with self._queue.holding(1, len(request.token_ids), sum(map(len, request.images))):
+            if request.images:
+                job = await asyncio.to_thread(self._admission.score_job, request, mailbox)
+            else:
+                job = self._admission.score_job(request, mailbox)
+            with self._running([job]):
+                unscored = len(request.token_ids) - request.start
+                while unscored:
+                    piece = await mailbox.receive()
+                    assert isinstance(piece, Scores)
+                    unscored -= len(piece.positions)
+                    yield piece
+
+    async def pause(self, lease_seconds: float) -> None:
+        check_lease(lease_seconds)
+        await asyncio.wrap_future(self._engine.pause(lease_seconds))
+
+    async def resume(self) -> None:
+        await asyncio.wrap_future(self._engine.pause(0))
+
+    async def abort(self, request_id: str | None) -> int:
+        return await asyncio.wrap_future(self._engine.abort(request_id))
+
+    async def sleep(self, level: SleepLevel) -> None:
+        if level is SleepLevel.WEIGHTS:
+            await self.weights.drop()
+        else:
+            await asyncio.wrap_future(self._engine.sleep(SleepLevel.CACHE))
+
+    async def wake(self) -> None:
+        await asyncio.wrap_future(self._engine.wake())
+
+    async def unload_adapter(self, name: str) -> None:
+        await asyncio.wrap_future(self._engine.unload_adapter(name))
+
+    async def reset_prefix_cache(self) -> None:
+        await asyncio.wrap_future(self._engine.reset_prefix_cache())
+
+    async def failure(self) -> RolloutError:
+        return await asyncio.wrap_future(self._broken)
+
+    async def close(self) -> None:
+        self._engine.stop()
+        await asyncio.to_thread(self._thread.join)
+        await self.weights.close()
+
+    @contextlib.contextmanager
+    def _running(self, jobs: Sequence[Job]) -> Iterator[None]:
+        self._engine.submit(jobs)
+        try:
+            yield
+        finally:
+            self._engine.cancel(jobs)

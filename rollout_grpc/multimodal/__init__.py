@@ -1,0 +1,1 @@
+"""Images: decoding, processing, placeholders and the vision encoder."""

@@ -1,0 +1,1 @@
+"""A device's operators: attention over the KV cache, matrix products and LoRA."""

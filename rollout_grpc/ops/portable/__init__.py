@@ -1,0 +1,1 @@
+"""Operators from torch's public functions, for any device."""

@@ -1,0 +1,1 @@
+"""Runners turn a planned step into logits."""

@@ -1,0 +1,1 @@
+"""The `native` runner: any model, on transformers' own cache."""

@@ -1,0 +1,1 @@
+"""Selects a runner at start-up, with probes and parity checks."""

@@ -1,0 +1,203 @@
+"""Chooses how to run a model, and refuses one that would not be served exactly."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+
+from rollout_grpc.core.errors import StartupError
+from rollout_grpc.model.conventions import dtype_of, use_attention
+from rollout_grpc.model.experts import ExpertRecorder
+from rollout_grpc.multimodal.encoder import Vision
+from rollout_grpc.multimodal.processing import ImageReader
+from rollout_grpc.ops.cpu.tuning import Tuning, tune
+from rollout_grpc.runners.hf_cache.batches import Batching
+from rollout_grpc.runners.hf_cache.runner import Capabilities, HFCacheRunner
+from rollout_grpc.runners.interface import Runner
+from rollout_grpc.runners.paged.runner import PagedRunner
+from rollout_grpc.runners.selection.image_parity import ImageParityCheck
+from rollout_grpc.runners.selection.parity import NotCausalError, ParityCheck
+from rollout_grpc.runners.selection.probes import flat_obstacle, reads_cache_length
+from rollout_grpc.runners.selection.upcast import upcast
+
+FLAT, NATIVE = "flat", "native"
+_LONG = 512
+# A 16-bit model may have rounded tables of its own, which its cache and its forward pass use in
+# different ways. That error stays in float32, and is allowed for if no capabilities is free of it.
+_ROUNDED_CONSTANTS = 50
+_FLAT_FITS = "only attention mixes its tokens, and a flat batch reproduces its logits"
+_FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward pass"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerConfig:
+    runner: str | None
+    context: int
+    max_step_tokens: int
+    portable: bool
+    deterministic: bool
+
+
+@dataclass(frozen=True)
+class SelectedRunner:
+    runner: Runner
+    name: str
+    reason: str
+    images: ImageReader | str
+    """What reads them, or why the model gets none."""
+    routing_refusal: str
+    bytes_per_sequence: int = 0
+
+
+def select_runner(
+    model: PreTrainedModel,
+    images: ImageReader | str,
+    config: RunnerConfig,
+    progress: Callable[[str], None],
+) -> SelectedRunner:
+    """The fastest runner that reproduces the model's own forward pass."""
+    if config.runner not in (None, FLAT, NATIVE):
+        raise StartupError(f"The runner is {config.runner!r}, but must be {FLAT} or {NATIVE}.")
+    layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    if "reference_sliding_attention" in layer_types:
+        raise StartupError(
+            "This model cannot be served exactly: what a token attends to depends on where the "
+            "prompt ends, which a forward pass over the whole sequence does not know."
+        )
+    return _Selection(model, images, config, progress).choose()
+
+
+class _Selection:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        images: ImageReader | str,
+        config: RunnerConfig,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._model, self._images, self._config, self._progress = model, images, config, progress
+        self._step_tokens = 1 if config.deterministic else config.max_step_tokens
+        self._dtype = dtype_of(model)
+        self._parity = ParityCheck(model, self._dtype)
+        self._recorder = ExpertRecorder(model)
+        self._vision: Vision | None = None
+        self._image_parity: ImageParityCheck | None = None
+        if isinstance(images, ImageReader):
+            try:
+                self._vision = Vision(model, images)
+                self._image_parity = ImageParityCheck(model, self._vision)
+            except Exception as error:  # Processors and vision towers share no base class.
+                self._refuse_images(" ".join(str(error).split())[:300])
+
+    def choose(self) -> SelectedRunner:
+        if self._config.runner == NATIVE:
+            return self._native("--runner asks for it")
+        forced = self._config.runner == FLAT
+        if type(self._model).__module__.startswith("transformers_modules") and not forced:
+            return self._native("its code comes with the checkpoint")
+        obstacle = flat_obstacle(self._model, self._config.context)
+        if not obstacle and self._image_parity and self._image_parity.flat_obstacle:
+            if not forced:
+                return self._native(self._image_parity.flat_obstacle)
+            self._refuse_images(f"{self._image_parity.flat_obstacle}, so they need --runner native")
+        if not obstacle and (runner := self._flat()):
+            return self._choice(runner, FLAT, "--runner asks for it" if forced else _FLAT_FITS)
+        if forced:
+            raise StartupError(
+                f"The flat runner cannot serve this model exactly: {obstacle or _FLAT_DIFFERS}. "
+                "Leave --runner out."
+            )
+        return self._native(obstacle or _FLAT_DIFFERS)
+
+    def _flat(self) -> Runner | None:
+        model = self._model
+        own = model.config.get_text_config(decoder=True)._attn_implementation
+        for tuning in self._tunings(flat=True):
+            build = partial(PagedRunner, model, tuning, self._recorder, self._vision)
+            if runner := self._parity.attempt(build):
+                return runner
+        use_attention(model, own)
+        return None
+
+    def _native(self, reason: str) -> SelectedRunner:
+        for capabilities in self._exact_capabilities():
+            for tuning in self._tunings(flat=False):
+                runner = self._parity.attempt(
+                    partial(self._native_runner, capabilities, tuning.summary)
+                )
+                if isinstance(runner, HFCacheRunner):
+                    return self._choice(runner, NATIVE, reason, runner.bytes_per_sequence)
+        raise StartupError(
+            f"This model cannot be served exactly in {self._dtype}: "
+            "its logits for a sequence's start differ from those for the whole sequence."
+        )
+
+    def _native_runner(self, capabilities: Capabilities, routes: str = "") -> Runner:
+        return HFCacheRunner(self._model, capabilities, routes, self._recorder, self._vision)
+
+    def _exact_capabilities(self) -> Iterator[Capabilities]:
+        """Judged in float32: a lost recurrent state can cost less than rounding to 16 bits does."""
+        parity, precision = self._precise_parity()
+        for slack in (1,) if parity is self._parity else (1, _ROUNDED_CONSTANTS):
+            for capabilities in self._cached_capabilities():
+                with precision():
+                    exact = parity.attempt(partial(self._native_runner, capabilities), slack)
+                if exact:
+                    yield capabilities
+        # Such a model mixes tokens in a way of its own, which may show only in a long text.
+        with precision():
+            parity.require_causal(min(self._config.context // 2, _LONG))
+        yield Capabilities(Batching.UNCACHED, False, self._step_tokens)
+
+    def _precise_parity(self) -> tuple[ParityCheck, Callable[[], AbstractContextManager[None]]]:
+        if self._dtype != torch.float32:
+            try:
+                with upcast(self._model):
+                    return ParityCheck(self._model, torch.float32), partial(upcast, self._model)
+            except NotCausalError:
+                raise
+            except (StartupError, RuntimeError):  # Some kernels take 16 bits alone.
+                self._progress("The model does not run in float32, so its check is a rough one")
+        return self._parity, nullcontext
+
+    def _cached_capabilities(self) -> list[Capabilities]:
+        """From the fastest on."""
+        batchings = [Batching.PADDED, Batching.EQUAL, Batching.ALONE]
+        if self._config.deterministic:
+            batchings = batchings[2:]
+        elif reads_cache_length(self._model, self._config.context):
+            batchings = batchings[1:]
+        return [
+            Capabilities(b, chunks, self._step_tokens)
+            for b in batchings
+            for chunks in (True, False)
+        ]
+
+    def _tunings(self, *, flat: bool) -> Iterator[Tuning]:
+        """Asking for the next one takes the last one out of the model."""
+        if not self._config.portable:
+            tuning = tune(self._model, deterministic=self._config.deterministic, flat=flat)
+            yield tuning
+            self._progress(
+                "The tuned routes do not reproduce this model's logits; leaving them out"
+            )
+            tuning.undo()
+        yield Tuning()
+
+    def _choice(
+        self, runner: Runner, name: str, reason: str, state_bytes: int = 0
+    ) -> SelectedRunner:
+        if self._image_parity and not self._image_parity.passes(runner):
+            self._refuse_images(f"the {name} runner does not reproduce its logits for an image")
+        runner.forget()
+        return SelectedRunner(
+            runner, name, reason, self._images, self._recorder.refusal, state_bytes
+        )
+
+    def _refuse_images(self, reason: str) -> None:
+        self._images = f"This model cannot be served exactly with images: {reason.rstrip('.')}."
+        self._vision = self._image_parity = None
+        self._progress(self._images)

@@ -1,0 +1,1 @@
+"""From logits to results: sampling, truncation, scoring and logits processors."""

@@ -1,0 +1,159 @@
+"""The RPCs that take and describe weights."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from rollout_grpc.backend import OpenUpdate, Weights
+from rollout_grpc.core.errors import ConflictError, CorruptUpdateError, InvalidRequestError
+from rollout_grpc.core.weights import MAX_TENSORS, Batch, Manifest, WeightUpdate
+from rollout_grpc.server.own_thread import on_own_thread
+from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.bulk import check_parts
+from rollout_grpc.wire.chunks import (
+    MAX_BATCH_ENTRIES,
+    batch_from_message,
+    chunk_from_message,
+    parse_request,
+)
+from rollout_grpc.wire.shared_memory import RESPONSE_HEADER, Ring
+from rollout_grpc.wire.weights import (
+    manifest_from_message,
+    served_weights_to_messages,
+    update_to_message,
+)
+
+# These take their requests as bytes, so that tensor data is not copied on the way in.
+UNPARSED_RPCS = {"StreamWeights"}
+
+# As long as it takes to give up on a peer that answers no pings.
+STALL_SECONDS = 60.0
+
+_ORDER = "An update is one manifest, its chunks or batches, and one commit."
+
+
+class _Backend(Protocol):
+    @property
+    def weights(self) -> Weights: ...
+
+
+class WeightMethods:
+    def __init__(self, backend: _Backend) -> None:
+        self._backend = backend
+
+    async def StreamWeights(
+        self, requests: AsyncIterator[bytes], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.StreamWeightsResponse:
+        requests = aiter(requests)
+        manifest, wants_ring = await on_own_thread(_manifest, await _next_message(requests) or b"")
+        async with (
+            self._backend.weights.begin(manifest) as update,
+            _shared_memory(wants_ring) as ring,
+        ):
+            await context.send_initial_metadata([(RESPONSE_HEADER, ring.name if ring else "")])
+            return update_to_message(await _receive(requests, update, ring))
+
+    async def DescribeWeights(
+        self, request: pb.DescribeWeightsRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[pb.DescribeWeightsResponse]:
+        weights = await self._backend.weights.describe(
+            digests=request.digests, adapter=request.adapter, checkpoint=request.checkpoint
+        )
+        for message in served_weights_to_messages(weights):
+            yield message
+
+
+def _manifest(raw: bytes) -> tuple[Manifest, bool]:
+    """Also gives whether the sender wants shared memory."""
+    first, _ = _parse(raw, MAX_TENSORS)
+    if not first.HasField("manifest"):
+        raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
+    return manifest_from_message(first.manifest), first.manifest.want_shared_memory
+
+
+def _parse(raw: bytes, most: int) -> tuple[pb.StreamWeightsRequest, memoryview | None]:
+    with contextlib.suppress(DecodeError):  # The parser stops there too, and names the fault.
+        check_parts(raw, pb.StreamWeightsRequest.DESCRIPTOR, most)
+    return parse_request(raw)
+
+
+async def _next_message(requests: AsyncIterator[bytes]) -> bytes | None:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await anext(requests, None)
+    except TimeoutError:
+        raise ConflictError(
+            f"The sender was silent for {STALL_SECONDS:g} s, so its update lost its turn. "
+            "Send it again, from a source that is ready."
+        ) from None
+
+
+async def _receive(
+    requests: AsyncIterator[bytes], update: OpenUpdate, ring: Ring | None
+) -> WeightUpdate:
+    """Each message is read while the one before it is being staged."""
+    used_ring = False
+    staging: asyncio.Task[None] | None = None
+    try:
+        while (raw := await _next_message(requests)) is not None:
+            if staging:
+                await staging
+            elif ring:
+                ring.unlink()  # A sender that could attach has done so by now.
+            request, data = _parse(raw, MAX_BATCH_ENTRIES)
+            if request.HasField("commit"):
+                return replace(await update.commit(), shared_memory=used_ring)
+            used_ring |= request.batch.HasField("slot")
+            staging = asyncio.create_task(_stage(request, data, update, ring))
+        if staging:
+            await staging
+    finally:
+        if staging and not staging.cancel() and not staging.cancelled():
+            staging.exception()  # Marks as seen the failure of a call that was cancelled anyway.
+    # A dead or cancelled sender's stream also ends as if it were finished.
+    raise CorruptUpdateError(f"The stream ended without a commit. {_ORDER}")
+
+
+async def _stage(
+    request: pb.StreamWeightsRequest, data: memoryview | None, update: OpenUpdate, ring: Ring | None
+) -> None:
+    batch = request.batch
+    match request.WhichOneof("part"):
+        case "chunk":
+            await update.write(Batch(chunks=(chunk_from_message(request.chunk),)))
+        case "batch" if not batch.HasField("slot"):
+            await update.write(batch_from_message(batch, data or memoryview(batch.data)))
+        case "batch" if ring:
+            await update.write(batch_from_message(batch, ring.slot(batch.slot)))
+            ring.mark_free(batch.slot)
+        case "batch":
+            raise InvalidRequestError("A batch names a slot, but this call has no shared memory.")
+        case part:
+            fault = "a second manifest" if part else "an empty message"
+            raise InvalidRequestError(f"The stream has {fault}. {_ORDER}")
+
+
+@contextlib.asynccontextmanager
+async def _shared_memory(wanted: bool) -> AsyncIterator[Ring | None]:
+    if not wanted:
+        yield None
+        return
+    creation = on_own_thread(Ring.create)
+    try:
+        yield await asyncio.shield(creation)
+    except BaseException:
+        # As a callback, this also covers a call that is cancelled while its ring is being made.
+        creation.add_done_callback(_discard)
+        raise
+
+
+def _discard(creation: asyncio.Future[Ring | None]) -> None:
+    if ring := creation.result():
+        ring.discard()

@@ -1,0 +1,1 @@
+"""A weight update, from its manifest to its commit."""

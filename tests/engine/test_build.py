@@ -1,0 +1,71 @@
+import psutil
+import pytest
+import safetensors.torch
+
+from rollout_grpc.core.errors import InvalidRequestError, StartupError
+from rollout_grpc.ops.cpu.build import load_kernels
+from tests.support.engines import SteppedEngine
+from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
+
+
+def test_the_cache_costs_memory_only_as_it_is_used(folder):
+    before = psutil.Process().memory_info().rss
+    engine = SteppedEngine(folder, kv_cache_tokens=8_000_000)
+    engine.generate([1, 2, 3], max_tokens=20)
+    assert "(2.05 GB)" in engine.parts.description
+    assert psutil.Process().memory_info().rss - before < 100e6
+
+
+def test_without_a_compiler_only_speed_is_lost(folder, old, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    load_kernels.cache_clear()
+    engine = SteppedEngine(folder)
+    assert "need a C compiler" in engine.parts.description
+    call = engine.generate([1, 2, 3], max_tokens=8)
+    assert call.logprobs == pytest.approx(oracle_logprobs(old, [1, 2, 3], call.token_ids), abs=1e-4)
+
+
+def test_a_tuned_route_that_is_wrong_is_dropped_at_start_up(old, tmp_path, monkeypatch):
+    model = tiny_model(hidden_act="relu")
+    monkeypatch.setattr("rollout_grpc.ops.cpu.tuning.can_fuse", lambda decoder, _: True)
+    engine = SteppedEngine(save_checkpoint(model, tmp_path))
+    assert any("do not reproduce" in line for line in engine.lines)
+    call = engine.generate([1, 2], max_tokens=8)
+    assert call.logprobs == pytest.approx(oracle_logprobs(model, [1, 2], call.token_ids), abs=1e-4)
+
+
+def test_a_small_cache_shortens_the_context_and_says_so(folder):
+    engine = SteppedEngine(folder, kv_cache_tokens=40)
+    assert any("context is 40 tokens" in line for line in engine.lines)
+    assert len(engine.generate([1, 2, 3]).token_ids) == 37
+
+
+def test_a_folder_without_a_tokenizer_serves_token_ids_alone(old, tmp_path):
+    old.save_pretrained(tmp_path)
+    engine = SteppedEngine(tmp_path)
+    assert len(engine.generate([1], max_tokens=3).token_ids) == 3
+    with pytest.raises(InvalidRequestError, match="no tokenizer"):
+        engine.start("text")
+
+
+def test_a_checkpoint_that_lacks_a_tensor_is_refused(old, tmp_path):
+    save_checkpoint(old, tmp_path)
+    tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    del tensors["model.norm.weight"]
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"lacks 1 .* model\.norm\.weight"):
+        SteppedEngine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"max_model_len": 513}, "512 positions"),
+        ({"max_model_len": 100, "kv_cache_tokens": 50}, "cache holds 50"),
+        ({"kv_cache_tokens": 10**14}, "no room"),
+        ({"device": "abacus"}, "abacus"),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(folder, options, named):
+    with pytest.raises(StartupError, match=named):
+        SteppedEngine(folder, **options)

@@ -1,0 +1,107 @@
+"""The C kernels and the portable routes, against the definitions in float64."""
+
+import random
+from array import array
+from functools import partial
+
+import pytest
+import torch
+
+from rollout_grpc.ops.attention import AttentionOptions
+from rollout_grpc.ops.batch import FlatBatch
+from rollout_grpc.ops.cpu.attention import KernelAttention
+from rollout_grpc.ops.cpu.build import load_kernels
+from rollout_grpc.ops.cpu.linear import kernel_linear
+from rollout_grpc.ops.cpu.products import torch_routes
+from rollout_grpc.ops.kv_cache import KVCache, LayerShape
+from rollout_grpc.ops.portable.attention import PortableAttention
+from rollout_grpc.scheduling.plan import NO_SLOT, Span
+
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
+# A machine with AVX-512 can also run the builds for 8 and 4 lanes.
+NARROWER = {"AVX512": ["haswell", "x86-64"], "AVX2": ["x86-64"]}
+TARGETS = ["native", *NARROWER.get(torch.backends.cpu.get_cpu_capability(), [])]
+
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@each_dtype
+@pytest.mark.parametrize("target", TARGETS)
+def test_products_are_right_and_the_same_bits_in_any_batch(target, dtype, threads):
+    rng, _ = random.Random(0), torch.manual_seed(0)
+    native = partial(kernel_linear, load_kernels(dtype, target), dtype)
+    for case in range(30):
+        rows, inputs = (200, 1100) if case == 0 else (rng.randint(1, 40), rng.randint(1, 130))
+        x = torch.randn(rows, inputs).to(dtype)
+        weight = (torch.randn(rng.randint(1, 50), inputs) / inputs**0.5).to(dtype)
+        bias = torch.randn(len(weight)).to(dtype) if case % 2 else None
+        right = x.double() @ weight.double().T + (0 if bias is None else bias.double())
+        threads(1)
+        for route in (native, *torch_routes(dtype).values()):
+            assert (route(x, weight, bias) - right).abs().max() < TOLERANCE[dtype]
+        alone = torch.cat([native(row[None], weight, bias) for row in x])
+        threads(3)
+        assert native(x, weight, bias).equal(alone)
+
+
+def attend_by_definition(query, keys, values, options):
+    """One token's heads, over the keys and values of its context."""
+    group, start = len(query) // keys.shape[1], -(options.window or 0)
+    keys, values = (t[start:].double().repeat_interleave(group, 1) for t in (keys, values))
+    scores = torch.einsum("hd,thd->ht", query.double(), keys) * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.double()[:, None]], dim=1)
+    return torch.einsum("ht,thd->hd", scores.softmax(1)[:, : len(keys)], values)
+
+
+def random_spans(rng):
+    free = rng.sample(range(600), 600)
+    stem, spans = [free.pop() for _ in range(50)], []
+    for _ in range(rng.randint(1, 8)):
+        fresh = [free.pop() for _ in range(rng.choice([1, 1, 1, 2, 23]))]
+        cached = stem[: rng.randint(0, 50)] + [free.pop() for _ in range(rng.choice([0, 11]))]
+        writes = [NO_SLOT if rng.random() < 0.1 else slot for slot in fresh]
+        spans.append(Span([0] * len(fresh), len(cached), array("i", cached + fresh), writes, 0))
+    return spans
+
+
+@each_dtype
+@pytest.mark.parametrize("target", [*TARGETS, "portable"])
+def test_attention_over_scattered_and_shared_slots_is_right(target, dtype, threads):
+    rng, _ = random.Random(1), torch.manual_seed(1)
+    for _ in range(25):
+        shape = LayerShape(rng.choice([1, 2]), rng.choice([8, 24, 64]), rng.choice([5, 32, 72]))
+        heads = shape.kv_heads * rng.choice([1, 3, 4, 20])
+        sinks = rng.choice([None, torch.randn(heads).to(dtype)])
+        options = AttentionOptions(0.2, rng.choice([None, 1, 12]), rng.choice([None, 2.0]), sinks)
+        batch, cache = FlatBatch(random_spans(rng), CPU), KVCache([shape], 600, dtype, CPU)
+        keys, values = (tensor.normal_() for tensor in cache.layers[0])
+        query = torch.randn(batch.rows, heads, shape.key_size).to(dtype)
+        key, value = (torch.randn(batch.rows, *t.shape[1:]).to(dtype) for t in (keys, values))
+        right_keys, right_values, writers = keys.clone(), values.clone(), batch.writes != NO_SLOT
+        right_keys[batch.writes[writers]] = key[writers]
+        right_values[batch.writes[writers]] = value[writers]
+
+        if target == "portable":
+            got = PortableAttention(batch, cache)(query, key, value, options)
+        else:
+            threads(rng.choice([1, 3]))
+            attention = KernelAttention(load_kernels(dtype, target), batch, cache)
+            got = attention(query, key, value, options)
+            threads(1)
+        assert keys.equal(right_keys)
+        assert values.equal(right_values)
+        for row, (offset, last) in enumerate(zip(batch.slot_offsets, batch.positions, strict=True)):
+            slots = batch.slots[offset : offset + last + 1].tolist()
+            right = attend_by_definition(query[row], keys[slots], values[slots], options)
+            assert (got[row] - right).abs().max() < TOLERANCE[dtype]

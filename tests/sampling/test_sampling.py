@@ -1,0 +1,99 @@
+import math
+import random
+
+import pytest
+import torch
+
+from rollout_grpc.core.generation import SamplingParams
+from rollout_grpc.sampling.randomness import uniforms
+from rollout_grpc.sampling.sampler import DrawRequest, draw
+
+
+def reference(logits, params, history):
+    """The definition, in float64, with a full sort."""
+    x = logits.double().clone()
+    for token in set(history):
+        x[token] *= params.repetition_penalty ** (-1 if x[token] > 0 else 1)
+    x = (x - x.max()) / (params.temperature or 1)
+    if params.min_p:
+        x[x < math.log(params.min_p)] = -math.inf
+    if 0 < params.top_k < len(x):
+        x[x < x.topk(params.top_k).values[-1]] = -math.inf
+    if params.top_p < 1:
+        ordered = x.sort(descending=True).values
+        x[x < ordered[(ordered.softmax(0).cumsum(0) < params.top_p).sum()]] = -math.inf
+    return x.log_softmax(0)
+
+
+def random_request(rng, vocab_size):
+    params = SamplingParams(
+        temperature=rng.choice([0, 1e-8, 0.6, 1, 1, 3]),
+        top_k=rng.choice([0, 0, -1, 1, 5, 63, 64, 1500, 10**6]),
+        top_p=rng.choice([1, 1, 1e-9, 0.3, 0.8, 0.97]),
+        min_p=rng.choice([0, 0, 0, 1e-4, 0.1, 1]),
+        repetition_penalty=rng.choice([1, 1, 0.7, 1.5]),
+    )
+    history = rng.choices(range(vocab_size), k=30)
+    return DrawRequest(
+        params, uniforms(rng.getrandbits(64), 0, 0), history, rng.choice([0, 8]), True
+    )
+
+
+@pytest.mark.parametrize("vocab_size", [50, 3001])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "ties"])
+def test_a_mixed_batch_follows_the_definition_and_ignores_its_neighbours(vocab_size, dtype):
+    rng = random.Random(vocab_size)
+    logits = (2 * torch.randn(150, vocab_size, generator=torch.manual_seed(0))).to(dtype)
+    logits[::7, 3:20] = -math.inf
+    requests = [random_request(rng, vocab_size) for _ in logits]
+    for row, request, got in zip(logits, requests, draw(logits.clone(), requests), strict=True):
+        right = reference(row, request.params, request.history)
+        possible = right.isfinite().nonzero()[:, 0].tolist()
+        assert got.logprob == pytest.approx(right[got.token_id].item(), abs=1e-4)
+        if got.mask:
+            assert sorted(got.mask) == possible
+        else:
+            assert len(possible) == row.isfinite().sum()
+        best = right.topk(min(request.top_logprobs, len(possible))).values.tolist()
+        assert got.top.logprobs == pytest.approx(best, rel=1e-3, abs=1e-4)
+        if request.params.temperature == 0:
+            assert right[got.token_id] == right.max()
+        assert draw(row[None].clone(), [request]) == [got]
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 0.6}, {"top_k": 300, "top_p": 0.95}])
+def test_tokens_are_drawn_as_often_as_their_logprobs_say(fields):
+    params, count = SamplingParams(**fields), 20_000
+    logits = torch.randn(600, generator=torch.manual_seed(1))
+    requests = [DrawRequest(params, uniforms(9, i % 100, i // 100), []) for i in range(count)]
+    drawn = torch.tensor([d.token_id for d in draw(logits.repeat(count, 1), requests)])
+    observed, expected = drawn.bincount(minlength=600), count * reference(logits, params, []).exp()
+    assert not observed[expected == 0].any()
+    cells = expected > 5
+    chi_squared = ((observed - expected)[cells] ** 2 / expected[cells]).sum()
+    assert chi_squared < cells.sum() + 4 * (2 * cells.sum()).sqrt()
+
+
+@pytest.mark.parametrize("die", [0.0, 1 - 2**-24])
+def test_the_extreme_dice_never_pick_an_impossible_token(die):
+    logits = torch.full((1, 1000), -math.inf)
+    logits[0, [300, 301, 700]] = 0
+    (got,) = draw(logits, [DrawRequest(SamplingParams(), (die, die), [])])
+    assert got.token_id == (700 if die else 300)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1e-300},
+        {"temperature": 1e300},
+        {"repetition_penalty": 1e-300},
+        {"repetition_penalty": 1e300},
+        {"top_p": 1e-300},
+        {"min_p": 1e-300},
+    ],
+)
+def test_extreme_parameters_give_a_finite_logprob(fields):
+    logits = torch.randn(1, 100, generator=torch.manual_seed(2))
+    (got,) = draw(logits, [DrawRequest(SamplingParams(**fields), (0.5, 0.5), range(50))])
+    assert -math.inf < got.logprob <= 0
