@@ -18,7 +18,7 @@ from tests.cluster.parts import (
     nudged,
     with_lora,
 )
-from tests.engine.test_routing import own_routes
+from tests.engine.test_routed_experts import own_routes
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.servers import running_server, wait_until
 
