@@ -28,7 +28,6 @@ Progress = Callable[[str], None]
 _log = logging.getLogger(__name__)
 # Below this many tokens, making a request's jobs costs less than a hop to another thread.
 _INLINE_TOKENS = 8192
-_STOP_ID_BYTES = 72  # A Python int, in a tuple and in a set.
 
 
 class LocalBackend:
@@ -105,12 +104,9 @@ class LocalBackend:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
         mailbox = OutputQueue(self._engine.nudge)
-        text = request.characters
-        tokens = len(request.prompt_token_ids) or text // 3
-        params = request.sampling
-        stops = sum(map(len, params.stop)) + _STOP_ID_BYTES * len(params.stop_token_ids)
-        with self._queue.holding(request.n, tokens, stops + sum(map(len, request.images))):
-            if text or request.images or not 0 < tokens * request.n <= _INLINE_TOKENS:
+        with self._queue.holding(request) as size:
+            tokens = size.sequences * size.prompt_tokens
+            if request.characters or request.images or not 0 < tokens <= _INLINE_TOKENS:
                 jobs = await asyncio.to_thread(self._admission.sample_jobs, request, mailbox)
             else:
                 jobs = self._admission.sample_jobs(request, mailbox)
@@ -124,7 +120,7 @@ class LocalBackend:
 
     async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
         mailbox = OutputQueue(self._engine.nudge)
-        with self._queue.holding(1, len(request.token_ids), sum(map(len, request.images))):
+        with self._queue.holding(request):
             if request.images:
                 job = await asyncio.to_thread(self._admission.score_job, request, mailbox)
             else:

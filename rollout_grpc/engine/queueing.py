@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from rollout_grpc.core.errors import OverloadedError
+from rollout_grpc.core.generation import GenerateRequest
+from rollout_grpc.core.scoring import ScoreRequest
+from rollout_grpc.core.sizes import BYTES_PER_TOKEN, RequestSize, request_size
 
 RETRY_SECONDS = 1.0
 _TOKENS_PER_SEQUENCE = 4096
-_BYTES_PER_TOKEN = 16
 
 
 class QueueLimit:
@@ -18,12 +20,11 @@ class QueueLimit:
 
     def __init__(self, max_sequences: int) -> None:
         self._max_sequences = max_sequences
-        self._max_bytes = max(max_sequences, 4096) * _TOKENS_PER_SEQUENCE * _BYTES_PER_TOKEN
+        self._max_bytes = max(max_sequences, 4096) * _TOKENS_PER_SEQUENCE * BYTES_PER_TOKEN
         self._sequences = self._bytes = 0
 
     @contextlib.contextmanager
-    def holding(self, sequences: int, tokens: int, other_bytes: int) -> Iterator[None]:
-        """`tokens` is the prompt's length, which each of the sequences has a copy of."""
+    def holding(self, request: GenerateRequest | ScoreRequest) -> Iterator[RequestSize]:
         if self._sequences >= self._max_sequences or self._bytes >= self._max_bytes:
             raise OverloadedError(
                 f"The server is full: it holds {self._sequences:,} sequences with "
@@ -31,11 +32,11 @@ class QueueLimit:
                 f"{self._max_bytes / 1e6:,.0f} MB. Try again, or raise --max-queued-sequences.",
                 RETRY_SECONDS,
             )
-        size = sequences * tokens * _BYTES_PER_TOKEN + other_bytes
-        self._sequences += sequences
-        self._bytes += size
+        size = request_size(request)
+        self._sequences += size.sequences
+        self._bytes += size.nbytes
         try:
-            yield
+            yield size
         finally:
-            self._sequences -= sequences
-            self._bytes -= size
+            self._sequences -= size.sequences
+            self._bytes -= size.nbytes

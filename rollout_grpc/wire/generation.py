@@ -12,6 +12,7 @@ from rollout_grpc.core.generation import (
     TopLogprobs,
 )
 from rollout_grpc.core.limits import check_lengths
+from rollout_grpc.core.sizes import numbers_by_routed_position, numbers_by_token
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.pieces import even_spans, spans
 
@@ -84,8 +85,8 @@ def sample_to_messages(sample: Sample) -> Iterator[pb.GenerateResponse]:
     # Each field is cut by itself, and a message holds at most one part of each.
     for write, parts in (
         (_write_prompt, even_spans(len(sample.prompt_token_ids))),
-        (_write_experts, spans(8 + sum(map(len, layers)) for layers in sample.routed_experts)),
-        (_write_tokens, spans(_token_sizes(sample))),
+        (_write_experts, spans(numbers_by_routed_position(sample))),
+        (_write_tokens, spans(numbers_by_token(sample))),
         (_write_text, even_spans(len(sample.text))),
     ):
         for span in parts:
@@ -98,15 +99,6 @@ def sample_to_messages(sample: Sample) -> Iterator[pb.GenerateResponse]:
     message.prompt_tokens = sample.prompt_tokens
     message.cached_prompt_tokens = sample.cached_prompt_tokens
     yield message
-
-
-def _token_sizes(sample: Sample) -> list[int]:
-    sizes = [3] * len(sample.token_ids)
-    for position, top in enumerate(sample.top_logprobs):
-        sizes[position] += 2 * len(top.token_ids)
-    for position, mask in enumerate(sample.sampling_masks):
-        sizes[position] += len(mask)
-    return sizes
 
 
 def _write_prompt(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:

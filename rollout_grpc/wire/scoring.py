@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rollout_grpc.core.limits import check_lengths
 from rollout_grpc.core.scoring import ScoredPosition, ScoreRequest, Scores
+from rollout_grpc.core.sizes import numbers_by_scored_position
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import top_logprobs_from_message
 from rollout_grpc.wire.pieces import spans
@@ -37,8 +38,7 @@ def score_request_from_message(message: pb.ScoreTopKRequest) -> ScoreRequest:
 
 
 def scores_to_messages(scores: Scores) -> Iterator[pb.ScoreTopKResponse]:
-    # A position's two nested messages take about as long to build as 16 numbers.
-    for span in spans(16 + 2 * len(position.top.token_ids) for position in scores.positions):
+    for span in spans(numbers_by_scored_position(scores)):
         message = pb.ScoreTopKResponse(policy_version=scores.policy_version)
         for position in scores.positions[span]:
             top = message.positions.add(logprob=position.logprob, rank=position.rank).top

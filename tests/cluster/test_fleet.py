@@ -3,6 +3,8 @@
 import asyncio
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +12,7 @@ from rollout_client.calls import join_samples
 from rollout_grpc.cluster.replicas import buckets, link, messages
 from rollout_grpc.core.errors import (
     InvalidRequestError,
+    OverloadedError,
     PreconditionError,
     ServerError,
     UnavailableError,
@@ -375,3 +378,30 @@ def test_scoring_with_an_image_moves_past_a_sampled_image_token(tmp_path):
         let_all_start(rig)
         assert first + rig.run(read(moving)) == pytest.approx(right, abs=1e-3)
         assert sum(actor.heard.count("score") for actor in rig.actors) == 3
+
+
+@pytest.mark.parametrize(
+    "stops",
+    [
+        {"stop_token_ids": tuple(range(200))},
+        {"stop": tuple(f"{index:100}" for index in range(60))},
+    ],
+    ids=["ids", "strings"],
+)
+def test_stops_fill_the_queue_behind_replicas_as_they_do_for_one_engine(rig, stops):
+    plain = GenerateRequest(prompt_token_ids=(1, 2), sampling=SamplingParams(**LONG), stream=True)
+    heavy = replace(plain, sampling=SamplingParams(**LONG, **stops))
+
+    async def ask_behind(first, backend):
+        backend._queue._max_bytes = 5000
+        async with aclosing(backend.generate(first)) as held:
+            await anext(held)
+            async with aclosing(backend.generate(plain)) as pieces:
+                return await anext(pieces)
+
+    for backend in (rig.backend, rig.actors[0].backend):
+        with pytest.raises(OverloadedError):
+            rig.run(ask_behind(heavy, backend))
+        assert rig.run(ask_behind(plain, backend)).token_ids
+        if backend is rig.backend:  # It was the router's queue that refused.
+            assert sum(actor.heard.count("generate") for actor in rig.actors) == 3

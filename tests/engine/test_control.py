@@ -10,7 +10,7 @@ from rollout_grpc.core.errors import (
     OverloadedError,
     PreconditionError,
 )
-from rollout_grpc.core.generation import FinishReason, Resumption
+from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption
 from rollout_grpc.core.scoring import Scores
 from rollout_grpc.core.weights import InFlight
 from rollout_grpc.engine.output_queue import CAPACITY, OutputQueue
@@ -144,16 +144,21 @@ def test_the_counters_agree_with_a_known_load(engine):
 
 def test_the_queue_takes_any_request_while_it_has_room_at_all():
     queue = QueueLimit(4)
-    with queue.holding(3, 10, 0):
+
+    def holding(n, **fields):
+        return queue.holding(GenerateRequest(prompt_token_ids=(1,), n=n, **fields))
+
+    with holding(3):
         with (
-            queue.holding(100, 10, 0),
+            holding(100),
             pytest.raises(OverloadedError, match="103 sequences") as refusal,
-            queue.holding(1, 1, 0),
+            holding(1),
         ):
             pass
         assert refusal.value.retry_after > 0
-        with queue.holding(1, 1, 1 << 30), pytest.raises(OverloadedError), queue.holding(1, 1, 0):
-            pass
+    queue._max_bytes = 1000
+    with holding(1, images=(bytes(1000),)), pytest.raises(OverloadedError), holding(1):
+        pass
 
 
 def test_a_caller_falls_behind_when_its_mailbox_fills_and_not_when_it_last_read():

@@ -52,14 +52,13 @@ class ReplicatedBackend:
         return replace(info, model=self._model, updates=self.weights.totals)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
-        tokens = len(request.prompt_token_ids) or request.characters // 3
-        with self._queue.holding(request.n, tokens, sum(map(len, request.images))):
+        with self._queue.holding(request):
             async with aclosing(self._requests.generate(request)) as pieces:
                 async for piece in pieces:
                     yield piece
 
     async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
-        with self._queue.holding(1, len(request.token_ids), sum(map(len, request.images))):
+        with self._queue.holding(request):
             async with aclosing(self._requests.score(request)) as pieces:
                 async for piece in pieces:
                     yield piece
