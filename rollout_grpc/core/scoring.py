@@ -20,6 +20,8 @@ class ScoreRequest:
     adapter: str = ""
     images: tuple[bytes, ...] = ()
     request_id: str = ""
+    first_start: int | None = None
+    """Not on the wire. For a call that began elsewhere, the `start` that its images precede."""
 
     def __post_init__(self) -> None:
         limits.check_lengths(self)

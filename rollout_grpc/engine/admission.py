@@ -76,7 +76,7 @@ class Admission:
         self._check_count("k", request.k)
         prompt = Prompt(request.token_ids)
         if request.images:
-            reader, start = self._reader(), request.start
+            reader, start = self._reader(), request.first_start or request.start
             images = reader.read(request.images, self.max_model_len)
             try:
                 head, placed = reader.place_in(request.token_ids[:start], images)
