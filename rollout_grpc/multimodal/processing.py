@@ -77,8 +77,12 @@ class ImageReader:
         with self._processing:
             if found := self._find(key):
                 return found
-            self._check_fit(key, files, context)
-            processed = self._process(key, files, options)
+            # Pillow is an extra, which a server of text does without.
+            from rollout_grpc.multimodal.decoding import decode_images
+
+            images = decode_images(files)
+            self._check_fit(key, images, context)
+            processed = self._process(key, images, options)
             with self._lock:
                 return self._recent.get(key, lambda: processed)
 
@@ -86,30 +90,40 @@ class ImageReader:
         with self._lock:
             return self._recent.find(key)
 
-    def _check_fit(self, key: tuple[int, ...], files: tuple[bytes, ...], context: float) -> None:
-        """A thumbnail can become 50 MB of pixel values, so many are counted a few at a time."""
-        if len(files) <= _FEW_IMAGES or context == math.inf:
+    def _check_fit(self, key: tuple[int, ...], images: Sequence[Any], context: float) -> None:
+        """A thumbnail can become 50 MB of pixel values, so many are counted before any is kept.
+
+        The processor's own estimate costs nothing. Images that it does not clear are processed a
+        few at a time, so that a refusal rests on their real tokens.
+        """
+        if len(images) <= _FEW_IMAGES or self._estimate_tokens(images) <= context:
             return
         tokens = 0
-        for at in range(0, len(files), _FEW_IMAGES):
+        for at in range(0, len(images), _FEW_IMAGES):
             some = slice(at, at + _FEW_IMAGES)
-            expansions = self._process(key[some], files[some], {}).expansions
+            expansions = self._process(key[some], images[some], {}).expansions
             tokens += sum(len(expansion.token_ids) for expansion in expansions)
             if tokens > context:
                 raise InvalidRequestError(
-                    f"The first {at + len(expansions)} of the {len(files)} images take {tokens:,} "
+                    f"The first {at + len(expansions)} of the {len(images)} images take {tokens:,} "
                     f"tokens, but the context holds {context:,}. Send fewer or smaller ones.",
                     "images",
                 )
 
-    def _process(
-        self, key: tuple[int, ...], files: tuple[bytes, ...], options: dict[str, Any]
-    ) -> _Processed:
-        # Pillow is an extra, which a server of text does without.
-        from rollout_grpc.multimodal.decoding import decode_images
+    def _estimate_tokens(self, images: Sequence[Any]) -> float:
+        """From the sizes alone, by the method that transformers offers to inference engines."""
+        sizes = [(image.height, image.width) for image in images]
+        try:
+            estimate = self.processor._get_num_multimodal_tokens(image_sizes=sizes)
+            return float(sum(estimate.num_image_tokens))
+        except Exception:  # A few processors lack it, and the others refuse sizes as they like.
+            return math.inf
 
-        images, tokenizer = decode_images(files), self.processor.tokenizer
-        text = tokenizer.eos_token.join([self.place_text] * len(files))
+    def _process(
+        self, key: tuple[int, ...], images: Sequence[Any], options: dict[str, Any]
+    ) -> _Processed:
+        tokenizer = self.processor.tokenizer
+        text = tokenizer.eos_token.join([self.place_text] * len(images))
         try:
             inputs = self.processor(
                 text=[text],

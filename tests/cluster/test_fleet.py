@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
+from transformers.image_utils import make_flat_list_of_images
 
 from rollout_client.calls import join_samples
 from rollout_grpc.cluster.replicas import buckets, link, messages
@@ -358,12 +359,19 @@ def test_a_sample_whose_replica_died_spans_no_drain_or_abort(rig, models, mode, 
     assert sample.finish_reason == ("length" if has_moved and mode == "drain" else "abort")
 
 
-def test_scoring_with_an_image_moves_past_a_sampled_image_token(tmp_path):
+def test_scoring_with_images_that_moves_does_everything_once(tmp_path, monkeypatch):
     model, processor = vision.tiny_vlm("llava")
     (place,) = processor.tokenizer.encode(processor.image_token, add_special_tokens=False)
-    tokens = (place, 5, 6, place, *(7 + index % 200 for index in range(400)))
-    images = (vision.file_of(vision.square("red")),)
-    request = ScoreRequest(token_ids=tokens, start=2, k=250, images=images)
+    colours = ("red", "green", "blue", "white", "black")
+    images = tuple(vision.file_of(vision.square(colour)) for colour in colours)
+    # The last image token was sampled. The call moves past it, and it must not become an image.
+    tokens = (*[place] * 5, 5, 6, place, *(7 + index % 200 for index in range(400)))
+    request = ScoreRequest(token_ids=tokens, start=6, k=250, images=images)
+    processed, kind = [], type(processor.image_processor)
+
+    def counting(self, images, *args, preprocess=kind.preprocess, **options):
+        processed.extend(make_flat_list_of_images(images))
+        return preprocess(self, images, *args, **options)
 
     async def read(pieces, count=1000):
         logprobs = []
@@ -371,13 +379,18 @@ def test_scoring_with_an_image_moves_past_a_sampled_image_token(tmp_path):
             logprobs += [position.logprob for position in piece.positions]
         return logprobs
 
-    with running_fleet(str(vision.save_vlm(model, processor, tmp_path))) as rig:
-        right, moving = rig.run(read(rig.backend.score(request))), rig.backend.score(request)
+    with running_fleet(str(vision.save_vlm(model, processor, tmp_path)), count=1) as rig:
+        monkeypatch.setattr(kind, "preprocess", counting)
+        right = rig.run(read(rig.backend.score(request)))
+        times_processed = len(processed) / len(images)
+        moving = rig.backend.score(request)
         first = rig.run(read(moving, 1))
         kill_all(rig)
         let_all_start(rig)
-        assert first + rig.run(read(moving)) == pytest.approx(right, abs=1e-3)
-        assert sum(actor.heard.count("score") for actor in rig.actors) == 3
+        rest = rig.run(read(moving))
+        assert first + rest == pytest.approx(right, abs=1e-3)
+        scored_after_move = rig.run(rig.actors[0].backend.info()).counters.scored_positions
+        assert (0 < scored_after_move <= len(rest), times_processed) == (True, 1)
 
 
 @pytest.mark.parametrize(

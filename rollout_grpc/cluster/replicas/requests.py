@@ -89,9 +89,7 @@ class Requests:
         with self._journey(request, 1) as journey:
             while link := await self._place(journey):
                 moved = start > request.start
-                # Images are looked for before `start`, so with them it has to stay where it is.
-                rest = request if request.images else replace(request, start=start)
-                repeated = start - rest.start
+                rest = replace(request, start=start, first_start=request.start)
                 with self._surviving(journey):
                     async with contextlib.aclosing(link.stream("score", rest)) as pieces:
                         async for piece in pieces:
@@ -102,11 +100,8 @@ class Requests:
                                     "first positions have been replaced. Send it again."
                                 )
                             began_under = began_under or under
-                            positions = piece.positions[repeated:]
-                            repeated -= len(piece.positions) - len(positions)
-                            start += len(positions)
-                            if positions:
-                                yield Scores(positions, piece.policy_version)
+                            start += len(piece.positions)
+                            yield piece
                 if start == len(request.token_ids):
                     return
         raise ConflictError("The call was aborted before all of it was scored.")
