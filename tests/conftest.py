@@ -7,6 +7,8 @@ import sys
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # TRL's trainers would report each run to the Hub.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# PEFT imports bitsandbytes, which would fetch a kernel from the Hub.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import pytest
 
