@@ -1,4 +1,4 @@
-"""Measures replicas against plain servers, the front door's limit, and an update's fan-out."""
+"""Measures replicas against plain servers, the router's limit, and an update's fan-out."""
 
 import argparse
 import signal
@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.scaling import door, fan_out, replicas, shards
+from benchmarks.scaling import fan_out, replicas, router, shards
 from benchmarks.workloads import WORKLOADS
 
-_PARTS = ("replicas", "door", "fan-out", "shards")
+_PARTS = ("replicas", "router", "fan-out", "shards")
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
             model = models.with_random_weights(model, Path(folder))
         parts = {
             "replicas": lambda: replicas.measure(model, arguments.workloads, rounds),
-            "door": lambda: door.measure(model, rounds),
+            "router": lambda: router.measure(model, rounds),
             "fan-out": lambda: fan_out.measure(model, rounds),
             "shards": lambda: shards.measure(Path(folder), rounds),
         }

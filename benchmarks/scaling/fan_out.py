@@ -1,4 +1,4 @@
-"""What a whole update costs the sender, the front door, Ray and each replica."""
+"""What a whole update costs the sender, the router, Ray and each replica."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def measure(model: str, rounds: int) -> str:
         def push(name: str) -> dict[str, float]:
             replicas = [psutil.Process(r.process_id) for r in clients[name].info().replicas]
             raylets = {psutil.Process(replica.ppid()) for replica in replicas}
-            groups = {"Sender": [psutil.Process()], "Front door": [servers[name].process]}
+            groups = {"Sender": [psutil.Process()], "Router": [servers[name].process]}
             groups |= {"Ray's nodes": list(raylets), "Replicas": replicas} if replicas else {}
             others = [server.process for other, server in servers.items() if other != name]
             with suspended(others + ([] if name == _NODES else nodes)), cpu_seconds(groups) as used:

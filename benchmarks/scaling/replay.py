@@ -1,4 +1,4 @@
-"""The real front door over real actors, whose engines hand out tokens that cost nothing."""
+"""The real router over real actors, whose engines hand out tokens that cost nothing."""
 
 import asyncio
 import sys
@@ -34,8 +34,6 @@ class Replay:
     """As much of a `LocalBackend` as sampling needs."""
 
     description = "no model"
-    weights = score = pause = resume = abort = sleep = wake = None
-    unload_adapter = reset_prefix_cache = None
 
     def __init__(self, options: EngineOptions, **_: Any) -> None:
         pass

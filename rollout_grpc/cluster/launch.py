@@ -101,7 +101,7 @@ def launch_replicas(
         async def open_fleet() -> Fleet:
             fleet = Fleet(actors, remote_options)
             # Each has chosen its own kernels, and has sized its cache by its own machine.
-            descriptions = Counter(greeting.description for greeting in await fleet.open())
+            descriptions = Counter(handshake.description for handshake in await fleet.open())
             for description, count in descriptions.items():
                 progress(f"{count} of {scale.replicas} replicas: {description}")
             return fleet
@@ -113,4 +113,4 @@ def launch_replicas(
 
         codec = load_codec(options)
         fleet = opening.result()
-        return ReplicatedBackend(fleet, options, codec, on_ray.store, cleanup.pop_all().close)
+        return ReplicatedBackend(fleet, options, codec, on_ray.put_bucket, cleanup.pop_all().close)

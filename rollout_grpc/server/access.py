@@ -1,4 +1,4 @@
-"""Who may do what, on any front door."""
+"""Who may do what, over gRPC and over HTTP."""
 
 import hashlib
 import hmac

@@ -53,7 +53,7 @@ _VLLM: _Table = {
 
 
 class Metrics:
-    """`errors` holds each door's failed calls, by the name of their code."""
+    """`errors` holds each API server's failed calls, by the name of their code."""
 
     def __init__(
         self, errors: Mapping[str, Counter[str]], tokens_per_second: Callable[[], float]
@@ -83,8 +83,8 @@ class Metrics:
             "rollout_errors_total",
             "Calls that ended with an error.",
             (
-                ({"door": door, "code": code}, count)
-                for door, counts in self._errors.items()
+                ({"door": api, "code": code}, count)
+                for api, counts in self._errors.items()
                 for code, count in sorted(counts.items())
             ),
         )

@@ -1,4 +1,4 @@
-"""The certificate files with which the front doors speak TLS."""
+"""The certificate files with which the API servers speak TLS."""
 
 import os
 import ssl

@@ -1,8 +1,9 @@
-"""Whose turn it is to change the weights, and which updates have been committed."""
+"""The lock that admits one update at a time, and the log of those that were committed."""
 
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterable, Iterator
 
 from rollout_grpc.core.catalog import quoted, unwrap
@@ -11,12 +12,12 @@ from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, Manifest, TensorSpec, WeightUpdate
 
 _log = logging.getLogger(__name__)
-# A sender that has just died or given up holds the turn until the server has heard of it.
-_TURN_GRACE_SECONDS = 1.0
+# A sender that has just died or given up holds the lock until the server has heard of it.
+_LOCK_GRACE_SECONDS = 1.0
 _REMEMBERED_COMMITS = 256
 
 
-class Turn:
+class UpdateLock:
     """Held with `async with`, by one at a time."""
 
     def __init__(self) -> None:
@@ -24,7 +25,7 @@ class Turn:
 
     async def __aenter__(self) -> None:
         try:
-            async with asyncio.timeout(_TURN_GRACE_SECONDS):
+            async with asyncio.timeout(_LOCK_GRACE_SECONDS):
                 await self._lock.acquire()
         except TimeoutError:
             raise ConflictError(
@@ -36,12 +37,13 @@ class Turn:
         self._lock.release()
 
 
-class Identity:
-    """What tells an update from another that was given the same `update_id`."""
+class LogEntry:
+    """When an update began, and what tells it from another with the same `update_id`."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.update_id, self.policy_version = manifest.update_id, manifest.policy_version
         self.adapter = manifest.adapter.name if manifest.adapter else ""
+        self.began = time.perf_counter()
         self.names = 0
         """A hash of the tensors' names, in any order. 0 while there are none."""
         self.declare(manifest.tensors)
@@ -55,15 +57,16 @@ class CommitLog:
 
     def __init__(self) -> None:
         self.totals = UpdateTotals()
-        self._replies: dict[str, tuple[Identity, WeightUpdate]] = {}
+        self._replies: dict[str, tuple[LogEntry, WeightUpdate]] = {}
 
-    def repeat(self, identity: Identity) -> "RepeatedUpdate | None":
-        earlier = self._replies.get(identity.update_id)
-        return earlier and RepeatedUpdate(identity, *earlier)
+    def repeat(self, entry: LogEntry) -> "RepeatedUpdate | None":
+        earlier = self._replies.get(entry.update_id)
+        return earlier and RepeatedUpdate(entry, *earlier)
 
-    def record(self, identity: Identity, reply: WeightUpdate, seconds: float) -> None:
-        if identity.update_id:
-            self._replies[identity.update_id] = identity, reply
+    def record(self, entry: LogEntry, reply: WeightUpdate) -> None:
+        seconds = time.perf_counter() - entry.began
+        if entry.update_id:
+            self._replies[entry.update_id] = entry, reply
             if len(self._replies) > _REMEMBERED_COMMITS:
                 del self._replies[next(iter(self._replies))]
         self.totals = UpdateTotals(
@@ -100,19 +103,19 @@ class CommitLog:
 class RepeatedUpdate:
     """An `OpenUpdate` whose id has been committed already. It refuses to be another update."""
 
-    def __init__(self, identity: Identity, first: Identity, reply: WeightUpdate) -> None:
-        self._identity, self._first, self._reply = identity, first, reply
-        if identity.adapter != first.adapter:
+    def __init__(self, entry: LogEntry, first: LogEntry, reply: WeightUpdate) -> None:
+        self._entry, self._first, self._reply = entry, first, reply
+        if entry.adapter != first.adapter:
             raise self._refusal(f"was for {_target(first.adapter)}")
-        if identity.policy_version not in (first.policy_version, reply.policy_version):
+        if entry.policy_version not in (first.policy_version, reply.policy_version):
             raise self._refusal(f"made version {reply.policy_version}")
 
     async def write(self, batch: Batch) -> None:
-        self._identity.declare(batch.tensors)
+        self._entry.declare(batch.tensors)
 
     async def prepare(self) -> None:
         # A sender that lost its reply asks for it with no tensors.
-        if self._identity.names not in (0, self._first.names):
+        if self._entry.names not in (0, self._first.names):
             raise self._refusal("had other tensors")
 
     async def commit(self) -> WeightUpdate:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import torch
 
 from rollout_grpc.core.errors import ConflictError
 from rollout_grpc.core.weights import Batch, Chunk, Manifest, TensorSpec
-from rollout_grpc.updates.thread import Worker
+from rollout_grpc.updates.thread import WeightsThread
 from rollout_grpc.weights.tensors import bytes_of, torch_dtype, wire_dtype
 
 _BATCH_BYTES = 4 << 20
@@ -27,12 +27,12 @@ class Export:
         manifest: Manifest,
         specs: Sequence[TensorSpec],
         tensor: Callable[[str], torch.Tensor],
-        worker: Worker,
+        thread: WeightsThread,
         unchanged: Callable[[], bool],
     ) -> None:
         self.manifest = replace(manifest, tensors=tuple(specs))
         self._tensor = lru_cache(1)(tensor)  # A sharded tensor is gathered once for all its pieces.
-        self._worker, self._unchanged = worker, unchanged
+        self._thread, self._unchanged = thread, unchanged
 
     async def batches(self) -> AsyncIterator[Batch]:
         """Their bytes are copies."""
@@ -43,11 +43,11 @@ class Export:
             for start in range(0, count, step):
                 piece_size = min(step, count - start) * spec.dtype.itemsize
                 if size + piece_size > _BATCH_BYTES:
-                    yield await self._worker.run(partial(self._read, pieces))
+                    yield await self._thread.run(self._read, pieces)
                     pieces, size = [], 0
                 pieces.append((index, slice(start, start + step)))
                 size += piece_size
-        yield await self._worker.run(partial(self._read, pieces))
+        yield await self._thread.run(self._read, pieces)
 
     def _read(self, pieces: list[tuple[int, slice]]) -> Batch:
         if not self._unchanged():

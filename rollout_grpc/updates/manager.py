@@ -1,10 +1,9 @@
 """Weight updates: one at a time, staged on a thread of their own, then committed by the engine."""
 
 import contextlib
-import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from rollout_grpc.backend import OpenUpdate
 from rollout_grpc.core.control import SleepLevel
@@ -12,20 +11,21 @@ from rollout_grpc.core.errors import PreconditionError, RolloutError
 from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpdate
 from rollout_grpc.engine.engine import Engine
-from rollout_grpc.updates.commit_log import CommitLog, Identity, RepeatedUpdate, Turn
+from rollout_grpc.updates.commit_log import CommitLog, LogEntry, RepeatedUpdate, UpdateLock
 from rollout_grpc.updates.export import Export, spec_of
-from rollout_grpc.updates.staged import SPOILED, AdapterChange, Change, ModelChange
-from rollout_grpc.updates.thread import Worker
+from rollout_grpc.updates.staged import SPOILED, StagedAdapter, StagedUpdate, StagedWeights
+from rollout_grpc.updates.thread import WeightsThread
 from rollout_grpc.weights.adapters import Factors, adapter_spec, describe_factors, factor_tensors
 from rollout_grpc.weights.store import WeightStore
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class WeightUpdates:
     """`Weights` for one engine.
 
-    One worker thread does all that touches the store, and also sits out each commit. So a digest
+    One thread does all that touches the store, and also sits out each commit. So a digest
     never sees half a swap, and an update never starts before the last one's work has ended.
     """
 
@@ -33,32 +33,28 @@ class WeightUpdates:
         if in_place:
             store.write_in_place()
         self._store, self._engine = store, engine
-        self._worker = Worker()
-        self._turn = Turn()
-        self._ledger = CommitLog()
+        self._thread = WeightsThread()
+        self._lock = UpdateLock()
+        self._commit_log = CommitLog()
         self._open: _Update | None = None
 
     @property
     def totals(self) -> UpdateTotals:
-        return self._ledger.totals
+        return self._commit_log.totals
 
     @contextlib.asynccontextmanager
     async def begin(self, manifest: Manifest) -> AsyncIterator[OpenUpdate]:
-        identity = Identity(manifest)
-
-        def record(reply: WeightUpdate) -> None:
-            self._ledger.record(identity, reply, time.perf_counter() - began)
-
-        async with self._turn:
-            began = time.perf_counter()
-            with self._ledger.logging_failure():
-                change = await self._worker.run(lambda: self._change(manifest, identity))
-                if isinstance(change, RepeatedUpdate):
-                    yield change
+        async with self._lock:
+            entry = LogEntry(manifest)
+            with self._commit_log.logging_failure():
+                # On the thread, which may still be committing the update that this one repeats.
+                if repeated := await self._thread.run(self._find_repeat, entry):
+                    yield repeated
                     return
-                update = self._open = _Update(change, self._worker, identity, record)
+                staged = await self._thread.run(self._stage, manifest)
+                update = self._open = _Update(staged, self._thread, self._commit_log, entry)
                 try:
-                    await update.run(lambda: change.write(Batch(manifest.tensors)))
+                    await update.run(staged.write, Batch(manifest.tensors))
                     yield update
                 finally:
                     update.end()
@@ -76,7 +72,7 @@ class WeightUpdates:
             spec = adapter_spec(adapter, factors)
             return ServedWeights(tensors=tensors, policy_version=version, adapter=spec)
 
-        return await self._worker.run(read) if digests or checkpoint or adapter else read()
+        return await self._thread.run(read) if digests or checkpoint or adapter else read()
 
     async def export(self, adapter: str = "") -> Export:
         """The model's weights or an adapter, with the version that they are served as."""
@@ -87,7 +83,7 @@ class WeightUpdates:
                 manifest = Manifest(policy_version=version, adapter=adapter_spec(adapter, factors))
                 tensors = dict(factor_tensors(factors))
                 specs = [spec_of(name, tensor) for name, tensor in tensors.items()]
-                return Export(manifest, specs, tensors.__getitem__, self._worker, lambda: True)
+                return Export(manifest, specs, tensors.__getitem__, self._thread, lambda: True)
             store, swaps = self._store, self._store.swaps
             if not store.whole:
                 raise PreconditionError("The server holds no usable weights to read.")
@@ -95,11 +91,11 @@ class WeightUpdates:
                 Manifest(policy_version=self._engine.policy_version),
                 [spec_of(t.name, store.like(t.name)) for t in store.tensors],
                 store.served,
-                self._worker,
+                self._thread,
                 lambda: store.whole and store.swaps == swaps,
             )
 
-        return await self._worker.run(read)
+        return await self._thread.run(read)
 
     async def drop(self) -> None:
         """Puts the engine into the deeper sleep, and frees the weights. Adapters stay."""
@@ -108,22 +104,23 @@ class WeightUpdates:
             self._engine.sleep(SleepLevel.WEIGHTS).result()
             self._store.release_all()
 
-        async with self._turn:
-            await self._worker.run(free)
+        async with self._lock:
+            await self._thread.run(free)
 
     async def close(self) -> None:
         if self._open:
             self._open.end()
-        await self._worker.close()
+        await self._thread.close()
 
-    def _change(self, manifest: Manifest, identity: Identity) -> Change | RepeatedUpdate:
+    def _find_repeat(self, entry: LogEntry) -> RepeatedUpdate | None:
         if not self._store.whole:
-            self._ledger.forget_replies()
-        if repeated := self._ledger.repeat(identity):
-            return repeated
+            self._commit_log.forget_replies()
+        return self._commit_log.repeat(entry)
+
+    def _stage(self, manifest: Manifest) -> StagedUpdate:
         if manifest.adapter:
-            return AdapterChange(self._store, self._engine, manifest, manifest.adapter)
-        return ModelChange(self._store, self._engine, manifest)
+            return StagedAdapter(self._store, self._engine, manifest, manifest.adapter)
+        return StagedWeights(self._store, self._engine, manifest)
 
     def _adapter(self, name: str) -> tuple[int, Factors]:
         policy = self._engine.policies.get(name)
@@ -133,49 +130,45 @@ class WeightUpdates:
 
 
 class _Update:
-    """A change, as the event loop sees it."""
+    """Implements `OpenUpdate`: a staged update, as the event loop sees it."""
 
     def __init__(
-        self,
-        change: Change,
-        worker: Worker,
-        identity: Identity,
-        record: Callable[[WeightUpdate], None],
+        self, staged: StagedUpdate, thread: WeightsThread, commit_log: CommitLog, entry: LogEntry
     ) -> None:
-        self._change, self._worker, self._record = change, worker, record
-        self._identity, self._committed = identity, False
+        self._staged, self._thread, self._commit_log = staged, thread, commit_log
+        self._entry, self._committed = entry, False
 
     async def write(self, batch: Batch) -> None:
-        self._identity.declare(batch.tensors)
-        await self.run(lambda: self._change.write(batch))
+        self._entry.declare(batch.tensors)
+        await self.run(self._staged.write, batch)
 
     async def prepare(self) -> None:
-        await self.run(self._change.prepare)
+        await self.run(self._staged.prepare)
 
     async def commit(self) -> WeightUpdate:
         return await self.run(self._commit)
 
     def end(self) -> None:
         """Never waits, so a cancelled caller can call it."""
-        self._change.withdraw()
-        self._worker.run_later(self._clean_up)
+        self._staged.withdraw()
+        self._thread.run_later(self._clean_up)
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         try:
-            return await self._worker.run(work)
+            return await self._thread.run(work, *arguments)
         except RolloutError as error:
-            if self._change.overwriting_since is None:
+            if self._staged.overwriting_since is None:
                 raise
             raise type(error)(f"{error} {SPOILED}") from None
 
     def _commit(self) -> WeightUpdate:
-        # Recorded on the worker, since the caller may be gone by now and come back to ask.
-        reply = self._change.commit()
+        # Recorded on the thread, since the caller may be gone by now and come back to ask.
+        reply = self._staged.commit()
         self._committed = True
-        self._record(reply)
+        self._commit_log.record(self._entry, reply)
         return reply
 
     def _clean_up(self) -> None:
         # After a success the spares stay: the next update is near, and fresh pages are slow.
         if not self._committed:
-            self._change.abandon()
+            self._staged.abandon()

@@ -1,4 +1,4 @@
-"""What one update does to an engine, from its manifest to its commit."""
+"""An update that is staged for one engine, from its manifest to its commit."""
 
 import time
 from abc import ABC, abstractmethod
@@ -12,14 +12,11 @@ from rollout_grpc.core.weights import AdapterSpec, Batch, Manifest, WeightUpdate
 from rollout_grpc.engine.engine import Engine
 from rollout_grpc.model.lora import Lora, LoraFactors
 from rollout_grpc.weights.adapters import AdapterStaging
-from rollout_grpc.weights.intake import Intake
+from rollout_grpc.weights.base_staging import BaseStaging
 from rollout_grpc.weights.staging import Staging
 from rollout_grpc.weights.store import WeightStore
 
 T = TypeVar("T")
-
-# Asks the engine to commit. The future gives the served version and the stall in seconds.
-_Commit = Callable[[], Future[tuple[int, float]]]
 
 SPOILED = (
     "An update failed while it was being written in place, so the server holds no usable "
@@ -27,34 +24,36 @@ SPOILED = (
 )
 
 
-class Change(ABC):
+class StagedUpdate(ABC):
     """It lives on the weights' thread, where it may block. Any thread may call `withdraw`."""
 
-    def __init__(self, intake: Intake, manifest: Manifest) -> None:
-        self._intake = intake
+    def __init__(self, staging: BaseStaging, engine: Engine, manifest: Manifest) -> None:
+        self._staging, self._engine = staging, engine
         self._manifest = manifest
-        self._commit: _Commit | None = None
+        self._prepared = False
         self._awaited: Future[Any] | None = None
         self._withdrawn = False
         self.overwriting_since: float | None = None
 
     def write(self, batch: Batch) -> None:
-        self._intake.declare(batch.tensors)
-        self._intake.write(batch.chunks)
+        self._staging.declare(batch.tensors)
+        self._staging.write(batch.chunks)
 
-    def prepare(self) -> _Commit:
-        self._commit = self._commit or self._finish()
-        return self._commit
+    def prepare(self) -> None:
+        if not self._prepared:
+            self._finish()
+            self._prepared = True
 
     def commit(self) -> WeightUpdate:
-        version, stall_seconds = self._wait_for(self.prepare())
+        self.prepare()
+        version, stall_seconds = self._wait_for(self._commit)
         if self.overwriting_since is not None:
             stall_seconds = time.perf_counter() - self.overwriting_since
         return WeightUpdate(
             policy_version=version,
-            bytes_received=self._intake.bytes_received,
+            bytes_received=self._staging.bytes_received,
             stall_seconds=stall_seconds,
-            delta_tensors=self._intake.delta_tensors,
+            delta_tensors=self._staging.delta_tensors,
             adapter=self._manifest.adapter.name if self._manifest.adapter else "",
         )
 
@@ -69,7 +68,12 @@ class Change(ABC):
         """Cleans up after an update that was not committed."""
 
     @abstractmethod
-    def _finish(self) -> _Commit: ...
+    def _finish(self) -> None:
+        """Makes all of the commit's checks and allocations."""
+
+    @abstractmethod
+    def _commit(self) -> Future[tuple[int, float]]:
+        """Asks the engine, which gives the served version and the stall in seconds."""
 
     def _wait_for(self, ask: Callable[[], Future[T]]) -> T:
         withdrawn = UnavailableError("The update was withdrawn before its commit.")
@@ -84,11 +88,15 @@ class Change(ABC):
             raise withdrawn from None
 
 
-class ModelChange(Change):
+class StagedWeights(StagedUpdate):
+    """New values for the model's own tensors."""
+
+    _staging: Staging
+
     def __init__(self, store: WeightStore, engine: Engine, manifest: Manifest) -> None:
-        self._staging = Staging(store, partial=manifest.partial, checkpoint=manifest.checkpoint)
-        self._store, self._engine = store, engine
-        super().__init__(self._staging, manifest)
+        staging = Staging(store, partial=manifest.partial, checkpoint=manifest.checkpoint)
+        super().__init__(staging, engine, manifest)
+        self._store = store
 
     def write(self, batch: Batch) -> None:
         self._staging.declare(batch.tensors)
@@ -108,25 +116,35 @@ class ModelChange(Change):
         else:
             self._store.release_all()
 
-    def _finish(self) -> _Commit:
-        version, in_flight = self._manifest.policy_version, self._manifest.in_flight
-        return partial(self._engine.commit, self._staging.finish(), version, in_flight)
+    def _finish(self) -> None:
+        self._staging.finish()
+
+    def _commit(self) -> Future[tuple[int, float]]:
+        manifest = self._manifest
+        return self._engine.commit(self._staging.swap, manifest.policy_version, manifest.in_flight)
 
 
-class AdapterChange(Change):
+class StagedAdapter(StagedUpdate):
+    """A LoRA adapter, new or in place of the one with its name."""
+
+    _staging: AdapterStaging
+    _lora: Lora
+
     def __init__(
         self, store: WeightStore, engine: Engine, manifest: Manifest, adapter: AdapterSpec
     ) -> None:
         loaded = engine.policies.adapters()
         others = {other.name: other.size_bytes for other in loaded if other.name != adapter.name}
-        self._staging = AdapterStaging(store, adapter, others)
-        self._engine, self._name = engine, adapter.name
-        super().__init__(self._staging, manifest)
+        super().__init__(AdapterStaging(store, adapter, others), engine, manifest)
+        self._name = adapter.name
 
     def abandon(self) -> None:
         self._staging.discard()
 
-    def _finish(self) -> _Commit:
-        lora = Lora({name: LoraFactors(*parts) for name, parts in self._staging.finish().items()})
+    def _finish(self) -> None:
+        factors = self._staging.finish()
+        self._lora = Lora({name: LoraFactors(*parts) for name, parts in factors.items()})
+
+    def _commit(self) -> Future[tuple[int, float]]:
         version, in_flight = self._manifest.policy_version, self._manifest.in_flight
-        return partial(self._engine.commit_adapter, self._name, lora, version, in_flight)
+        return self._engine.commit_adapter(self._name, self._lora, version, in_flight)

@@ -5,26 +5,27 @@ import contextlib
 import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import torch
 
 from rollout_grpc.core.errors import UnavailableError
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
-class Worker:
+class WeightsThread:
     """Does its work in the order in which it was given."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "weights", initializer=_compute_alone)
         self._closed = False
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         if self._closed:
             raise UnavailableError("The server is stopping, and takes no more weights.")
-        return await asyncio.wrap_future(self._executor.submit(work))
+        return await asyncio.wrap_future(self._executor.submit(work, *arguments))
 
     def run_later(self, work: Callable[[], None]) -> None:
         if not self._closed:

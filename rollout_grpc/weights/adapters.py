@@ -17,7 +17,7 @@ from rollout_grpc.core.adapters import (
 from rollout_grpc.core.catalog import first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import AdapterSpec, DType, ServedTensor, TensorSpec
-from rollout_grpc.weights.intake import Intake, declared_twice, no_tensors
+from rollout_grpc.weights.base_staging import BaseStaging, declared_twice, no_tensors
 from rollout_grpc.weights.memory import room_for
 from rollout_grpc.weights.receivers import Receiver, StagingReceiver
 from rollout_grpc.weights.store import WeightStore, digest_of
@@ -27,7 +27,7 @@ from rollout_grpc.weights.tensors import wire_dtype
 Factors = Mapping[str, tuple[torch.Tensor, torch.Tensor, float]]
 
 
-class AdapterStaging(Intake):
+class AdapterStaging(BaseStaging):
     """Each factor takes the dtype and the device of the weight that it adapts."""
 
     def __init__(self, store: WeightStore, spec: AdapterSpec, others: Mapping[str, int]) -> None:

@@ -39,9 +39,12 @@ class Memory(ABC):
         """What was written to a filled spare."""
         return self.spare(index)
 
+    def prepare_swap(self, indices: Sequence[int]) -> None:  # noqa: B027
+        """Does whatever may fail or take long, so that `swap` need not."""
+
     @abstractmethod
-    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
-        """Returns the function that makes these spares the served tensors."""
+    def swap(self, indices: Sequence[int]) -> None:
+        """Makes the spares that were just prepared the served tensors."""
 
     @abstractmethod
     def release_spares(self) -> None:
@@ -68,22 +71,17 @@ class HostMemory(Memory):
         for index, group in enumerate(holders):
             # One at a time, so that each original is freed before the next is copied.
             bytes_of(self.spare(index))[:] = bytes_of(group[0].detach().contiguous())
-            self.prepare_swap([index])()
+            self.swap([index])
         _trim_heap()
 
     def spare(self, index: int) -> torch.Tensor:
         return self._views[self._spare_side[index]][index]
 
-    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
-        moves = [(holder, self.spare(i)) for i in indices for holder in self._holders[i]]
-
-        def swap() -> None:
-            for holder, staged in moves:
-                holder.data = staged
-            for index in indices:
-                self._spare_side[index] ^= 1
-
-        return swap
+    def swap(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            for holder in self._holders[index]:
+                holder.data = self.spare(index)
+            self._spare_side[index] ^= 1
 
     def release_spares(self) -> None:
         if sys.platform == "win32":
@@ -127,19 +125,16 @@ class DeviceMemory(Memory):
             self._spares[index] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
         return self._spares[index]
 
-    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
+    def prepare_swap(self, indices: Sequence[int]) -> None:
         self.restore()
-        moves = [(self.served(index), self.spare(index)) for index in indices]
-        gpus = {served.device for served, _ in moves if served.is_cuda}
 
-        def swap() -> None:
-            for served, staged in moves:
-                served.copy_(staged, non_blocking=served.is_cuda)
-            # The next update may write to the spares as soon as this one is answered.
-            for gpu in gpus:
-                torch.cuda.synchronize(gpu)
-
-        return swap
+    def swap(self, indices: Sequence[int]) -> None:
+        served = [self.served(index) for index in indices]
+        for index, tensor in zip(indices, served, strict=True):
+            tensor.copy_(self.spare(index), non_blocking=tensor.is_cuda)
+        # The next update may write to the spares as soon as this one is answered.
+        for gpu in {tensor.device for tensor in served if tensor.is_cuda}:
+            torch.cuda.synchronize(gpu)
 
     def release_spares(self) -> None:
         self._spares.clear()
@@ -176,8 +171,8 @@ class InPlaceMemory(Memory):
         self._memory.restore()
         return self.served(index)
 
-    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
-        return lambda: None
+    def swap(self, indices: Sequence[int]) -> None:
+        pass
 
     def release_spares(self) -> None:
         pass

@@ -20,7 +20,7 @@ def tied_groups(model: torch.nn.Module) -> list[dict[str, torch.Tensor]]:
     return list(groups.values())
 
 
-class Spellings:
+class Aliases:
     """What a tensor is called by someone who holds only a part of the model."""
 
     def __init__(self, model: Any) -> None:
@@ -37,15 +37,15 @@ class Spellings:
             self._prefixes[:0] = [(f"{decoder}.", "model."), (f"{decoder}.", "")]
 
     def of(self, names: Collection[str]) -> dict[str, list[str]]:
-        """No spelling is one of `names`, and none stands for two of them."""
+        """No alias is one of `names`, and none stands for two of them."""
         taken = set(names)
-        spellings: dict[str, list[str]] = {name: [] for name in names}
+        aliases: dict[str, list[str]] = {name: [] for name in names}
         for old, new in self._prefixes:
             for name in names:
                 if name.startswith(old) and (other := new + name.removeprefix(old)) not in taken:
                     taken.add(other)
-                    spellings[name].append(other)
-        return spellings
+                    aliases[name].append(other)
+        return aliases
 
     def in_language_model(self, name: str) -> bool:
         return name.startswith(self._language_model)

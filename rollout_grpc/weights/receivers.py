@@ -164,7 +164,7 @@ class StagingReceiver(Receiver):
             )
 
 
-class TwinReceiver(Receiver):
+class TiedReceiver(Receiver):
     """A tied tensor under its second name. Only its digest is kept, to compare with the first."""
 
     def __init__(self, spec: TensorSpec, dtype: torch.dtype) -> None:

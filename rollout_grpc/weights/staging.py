@@ -1,6 +1,6 @@
 """An update, gathered beside the served weights until it is known to be whole and sound."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,9 +9,9 @@ import torch
 from rollout_grpc.core.catalog import check_fit, first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import ServedTensor, TensorSpec
+from rollout_grpc.weights.base_staging import BaseStaging, declared_twice, no_tensors
 from rollout_grpc.weights.conversions import Conversion
-from rollout_grpc.weights.intake import Intake, declared_twice, no_tensors
-from rollout_grpc.weights.receivers import Receiver, StagingReceiver, TwinReceiver
+from rollout_grpc.weights.receivers import Receiver, StagingReceiver, TiedReceiver
 from rollout_grpc.weights.store import WeightStore, digest_of
 
 _NEEDS_EVERYTHING = "The server holds no usable weights, so it needs all of them, sent whole."
@@ -25,7 +25,7 @@ class _Parts:
     complete: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-class Staging(Intake):
+class Staging(BaseStaging):
     """Writes only to the store's spares, and only once there are chunks."""
 
     def __init__(self, store: WeightStore, *, partial: bool, checkpoint: bool = False) -> None:
@@ -37,15 +37,15 @@ class Staging(Intake):
         self._partial = partial
         self._has_base = store.whole
         self._staged: dict[str, TensorSpec] = {}
-        self._twins: list[tuple[str, TwinReceiver]] = []
+        self._tied: list[tuple[str, TiedReceiver]] = []
         self._parts: dict[Conversion, _Parts] = {}
 
     def declare(self, specs: Sequence[TensorSpec]) -> None:
         self._catalog.check_known(spec.name for spec in specs)
         super().declare(specs)
 
-    def finish(self) -> Callable[[], None]:
-        """Checks that nothing is missing, and returns the swap."""
+    def finish(self) -> None:
+        """Checks that nothing is missing, and prepares the swap."""
         if not self._staged:
             raise no_tensors()
         if not self._partial:
@@ -54,14 +54,18 @@ class Staging(Intake):
         for conversion, parts in self._parts.items():
             if len(parts.declared) < len(conversion.parts):
                 self._convert(conversion, {**self._store.served_parts(conversion)} | parts.complete)
-        for name, twin in self._twins:
-            if twin.digest.hexdigest() != digest_of(self._store.staged(name)):
+        for name, tied in self._tied:
+            if tied.digest.hexdigest() != digest_of(self._store.staged(name)):
                 raise InvalidRequestError(
-                    f"{quoted(self._staged[name].name)} and {quoted(twin.spec.name)} differ, but "
+                    f"{quoted(self._staged[name].name)} and {quoted(tied.spec.name)} differ, but "
                     "the served model ties them. Tie them in the trainer, or serve a checkpoint "
                     "whose tie_word_embeddings is false."
                 )
-        return self._store.prepare_swap(list(self._staged))
+        self._store.prepare_swap(self._staged)
+
+    def swap(self) -> None:
+        """After `finish`, and while nothing reads the model."""
+        self._store.swap(self._staged)
 
     def discard(self) -> None:
         super().discard()
@@ -91,9 +95,9 @@ class Staging(Intake):
         store, name = self._store, served.name
         dtype = store.like(name).dtype
         if name in self._staged:
-            twin = TwinReceiver(spec, dtype)
-            self._twins.append((name, twin))
-            return twin
+            tied = TiedReceiver(spec, dtype)
+            self._tied.append((name, tied))
+            return tied
         if spec.base_digest:
             self._check_base(spec, served)
         self._staged[name] = spec

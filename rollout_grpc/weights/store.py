@@ -1,6 +1,6 @@
 """The served model's tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from rollout_grpc.core.catalog import Catalog
 from rollout_grpc.core.weights import ServedTensor, ServedWeights
 from rollout_grpc.weights.conversions import Conversion, find_conversions
 from rollout_grpc.weights.memory import Holders, InPlaceMemory, Memory, memory_for
-from rollout_grpc.weights.names import Spellings, obsolete_patterns, tied_groups
+from rollout_grpc.weights.names import Aliases, obsolete_patterns, tied_groups
 from rollout_grpc.weights.tensors import bytes_of, torch_dtype, wire_dtype
 
 _DIGEST_STEP = 1 << 24
@@ -20,8 +20,8 @@ _DIGEST_STEP = 1 << 24
 class WeightStore:
     """Takes over a model's memory. Tensors go by their first name in the state dict.
 
-    One thread uses a store at a time. The function from `prepare_swap` may run on another while
-    that thread waits. After a swap nobody may read the earlier tensors: they are the next spares.
+    One thread uses a store at a time. `swap` may run on another while that thread waits.
+    After a swap nobody may read the earlier tensors: they are the next spares.
     """
 
     def __init__(
@@ -33,15 +33,15 @@ class WeightStore:
         self.whole = True
         """False from when the tensors are freed or overwritten, until the next swap."""
         groups = tied_groups(model)
-        self._spellings = Spellings(model)
-        others = self._spellings.of([name for group in groups for name in group])
+        self._aliases = Aliases(model)
+        others = self._aliases.of([name for group in groups for name in group])
         self._holders = [list(group.values()) for group in groups]
         self.tensors = tuple(
             ServedTensor(
                 (*group, *(other for name in group for other in others[name])),
                 wire_dtype(tensor.dtype),
                 tuple(tensor.shape),
-                outside_language_model=not any(map(self._spellings.in_language_model, group)),
+                outside_language_model=not any(map(self._aliases.in_language_model, group)),
             )
             for group, (tensor, *_) in zip(groups, self._holders, strict=True)
         )
@@ -71,7 +71,7 @@ class WeightStore:
     def conversions(self) -> Mapping[ServedTensor, Conversion]:
         """By each of their parts. Found on first use, since most runs push no checkpoint."""
         conversions = find_conversions(self.model)
-        others = self._spellings.of(dict.fromkeys(n for c in conversions for n in c.parts))
+        others = self._aliases.of(dict.fromkeys(n for c in conversions for n in c.parts))
         by_part = {}
         for conversion in conversions:
             targets = [self.entry(name) for name in conversion.targets]
@@ -134,17 +134,16 @@ class WeightStore:
             ),
         )
 
-    def prepare_swap(self, names: Sequence[str]) -> Callable[[], None]:
-        move = self._memory.prepare_swap([self._index[name] for name in names])
+    def prepare_swap(self, names: Iterable[str]) -> None:
+        self._memory.prepare_swap([self._index[name] for name in names])
 
-        def swap() -> None:
-            move()
-            self.whole = True
-            self.swaps += 1
-            for name in names:
-                self._digests.pop(name, None)
-
-        return swap
+    def swap(self, names: Collection[str]) -> None:
+        """Serves the spares of the tensors that were just prepared."""
+        self._memory.swap([self._index[name] for name in names])
+        self.whole = True
+        self.swaps += 1
+        for name in names:
+            self._digests.pop(name, None)
 
     def release_spares(self) -> None:
         self._memory.release_spares()

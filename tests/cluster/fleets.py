@@ -1,4 +1,4 @@
-"""Real replicas behind the real front door, but on threads, where a restart costs no imports."""
+"""Real replicas behind the real router, but on threads, where a restart costs no imports."""
 
 import asyncio
 import contextlib
@@ -23,9 +23,9 @@ from rollout_grpc.server.grpc.server import GrpcServer
 _LOADING = threading.Lock()
 
 
-class Stored:
-    def __init__(self, parcel):
-        self._bytes = pickle.dumps(parcel)
+class BucketRef:
+    def __init__(self, bucket):
+        self._bytes = pickle.dumps(bucket)
 
     def __await__(self):
         return asyncio.sleep(0, pickle.loads(self._bytes)).__await__()
@@ -50,23 +50,23 @@ class ThreadActor:
         await self.close()
         while not self.may_start:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        self._replica, self._death = Replica(self._load, Stored), asyncio.Event()
+        self._replica, self._death = Replica(self._load, BucketRef), asyncio.Event()
 
     async def start(self, options):
         return await self._replica.start(options)
 
-    async def send(self, orders):
-        for order in pickle.loads(pickle.dumps(orders)):
-            if isinstance(order, Call):
-                self.heard.append(order.method)
-                while order.method == self.held_at:  # noqa: ASYNC110
+    async def send(self, commands):
+        for command in pickle.loads(pickle.dumps(commands)):
+            if isinstance(command, Call):
+                self.heard.append(command.method.__name__)
+                while command.method.__name__ == self.held_at:  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
-                if order.method == self.dies_at:
+                if command.method.__name__ == self.dies_at:
                     self.dies_at = None
                     self._death.set()
             if self._death.is_set():
                 raise ConnectionError("It was killed.")
-            await self._replica.send([order])
+            await self._replica.send([command])
 
     async def receive(self):
         replies, death = map(asyncio.create_task, (self._replica.receive(), self._death.wait()))
@@ -107,7 +107,9 @@ def running_fleet(folder, count=2):
         rig.actors = [ThreadActor() for _ in range(count)]
         fleet = Fleet(rig.actors, options)
         await fleet.open()
-        rig.backend = ReplicatedBackend(fleet, options, load_codec(options), Stored, lambda: None)
+        rig.backend = ReplicatedBackend(
+            fleet, options, load_codec(options), BucketRef, lambda: None
+        )
         rig.server = GrpcServer()
         endpoint = await rig.server.start(Endpoint("127.0.0.1", 0))
         await rig.server.serve(rig.backend)

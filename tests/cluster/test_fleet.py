@@ -163,7 +163,7 @@ def test_bad_repeated_and_delta_updates_act_alike_on_a_deep_tree(folder, models)
 
 
 def test_an_update_of_many_buckets_arrives_and_is_passed_on_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(buckets, "PARCEL_BYTES", 1)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
     old, new = (tiny_model(seed=seed, vocab_size=110_000) for seed in range(2))
     with running_fleet(save_checkpoint(old, tmp_path), count=3) as rig:
         rig.client.push_weights(new, shared_memory=False)
@@ -224,7 +224,7 @@ def test_the_checkpoint_is_never_served_in_place_of_lost_weights(rig, models):
     assert_serves(client, adapted, 1, adapter="kept")
 
 
-def test_a_donor_that_dies_leaves_no_half_copied_weights(rig, models):
+def test_a_source_that_dies_leaves_no_half_copied_weights(rig, models):
     rig.client.push_weights(models[1])
     rig.actors[1].dies_at = "export"
     rig.actors[0].kill()
@@ -308,9 +308,9 @@ def test_a_request_that_kills_every_replica_is_given_up(rig):
     for actor in rig.actors:
         send = actor.send
 
-        async def deadly(orders, actor=actor, send=send):
+        async def deadly(commands, actor=actor, send=send):
             actor.dies_at = "generate"
-            await send(orders)
+            await send(commands)
 
         actor.send = deadly
     with pytest.raises(ServerError, match="4 replicas died"):

@@ -2,7 +2,7 @@ import random
 from collections import Counter
 
 from rollout_grpc.cluster.replicas import routing
-from rollout_grpc.cluster.replicas.routing import Prefixes, Router
+from rollout_grpc.cluster.replicas.routing import Prefixes, RoutingPolicy
 from rollout_grpc.core.generation import ChatMessage, GenerateRequest
 
 
@@ -10,7 +10,7 @@ class Traffic:
     """Requests that never finish."""
 
     def __init__(self, replicas, max_sequences=256):
-        self.router, self.loads = Router(max_sequences), dict.fromkeys(range(replicas), 0)
+        self.routing, self.loads = RoutingPolicy(max_sequences), dict.fromkeys(range(replicas), 0)
         self.rng = random.Random(0)
 
     def tokens(self, count):
@@ -18,7 +18,7 @@ class Traffic:
 
     def send(self, prompt=(), **fields):
         request = GenerateRequest(prompt_token_ids=prompt, **fields)
-        index = self.router.choose(Prefixes.of(request), self.loads)
+        index = self.routing.choose(Prefixes.of(request), self.loads)
         self.loads[index] += 1
         return index
 
@@ -66,11 +66,11 @@ def test_a_long_shared_document_is_worth_a_longer_queue():
     assert {traffic.send(document + traffic.tokens(30)) for _ in range(10)} == {0}
 
 
-def test_a_new_life_of_a_replica_holds_no_prefix():
+def test_a_restarted_replica_holds_no_prefix():
     traffic = Traffic(2)
     prompt = traffic.tokens(100)
     assert traffic.send(prompt) == 0
-    traffic.router.forget(0)
+    traffic.routing.forget(0)
     assert traffic.send(prompt) == 1
 
 

@@ -38,8 +38,8 @@ class Rig:
         return not self.model.model.norm.weight.any()
 
 
-def test_a_sender_that_leaves_during_a_drain_changes_nothing_and_frees_the_turn(monkeypatch):
-    monkeypatch.setattr(commit_log, "_TURN_GRACE_SECONDS", 0.05)
+def test_a_sender_that_leaves_during_a_drain_changes_nothing_and_frees_the_lock(monkeypatch):
+    monkeypatch.setattr(commit_log, "_LOCK_GRACE_SECONDS", 0.05)
 
     async def run(rig):
         task, commit = await rig.held_push()

@@ -25,7 +25,8 @@ def stage(store, batch, partial=False):
     staging = Staging(store, partial=partial)
     staging.declare(batch.tensors)
     staging.write(batch.chunks)
-    return staging.finish()
+    staging.finish()
+    return staging.swap
 
 
 @pytest.mark.parametrize("served", [torch.float32, torch.bfloat16, torch.float16])

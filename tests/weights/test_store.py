@@ -43,7 +43,8 @@ def test_swaps_and_releases_touch_only_what_they_should(kind, device):
         if torch.rand(1, generator=generator) < 0.5:
             memory.release_spares()
         else:
-            memory.prepare_swap(chosen)()
+            memory.prepare_swap(chosen)
+            memory.swap(chosen)
             expected = [staged.get(i, tensor) for i, tensor in enumerate(expected)]
         assert all(torch.equal(a.cpu(), b) for a, b in zip(served, expected, strict=True))
 
@@ -81,6 +82,7 @@ def test_a_devices_weights_are_freed_and_come_back_tied(device, in_place):
     assert [(t.shape, t.untyped_storage().nbytes()) for t in holders[0]] == [((64, 32), 4)] * 2
     new = torch.rand(64, 32)
     memory.spare(0).copy_(new)
-    memory.prepare_swap([0])()
+    memory.prepare_swap([0])
+    memory.swap([0])
     assert all(tensor.cpu().equal(new) for tensor in holders[0])
     assert len({tensor.data_ptr() for tensor in holders[0]}) == 1

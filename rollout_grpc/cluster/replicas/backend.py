@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from rollout_grpc.cluster.replicas.buckets import Store
+from rollout_grpc.cluster.replicas.buckets import PutBucket
 from rollout_grpc.cluster.replicas.fleet import Fleet
+from rollout_grpc.cluster.replicas.operations import Operations
 from rollout_grpc.cluster.replicas.requests import WEIGHTS_LOST, Requests
 from rollout_grpc.cluster.replicas.summary import summarise
 from rollout_grpc.cluster.replicas.weights import FleetWeights
@@ -32,12 +33,12 @@ class ReplicatedBackend:
         fleet: Fleet,
         options: EngineOptions,
         codec: TextCodec,
-        store: Store,
+        put: PutBucket,
         release: Callable[[], None],
     ) -> None:
         self.codec = codec
-        self.weights = FleetWeights(fleet, store)
-        self._fleet, self._agreed, self._release = fleet, fleet.agreed, release
+        self.weights = FleetWeights(fleet, put)
+        self._fleet, self._desired, self._release = fleet, fleet.desired, release
         self._model = options.model
         self._latest = fleet.ready[0].info
         codec.max_model_len = self._latest.max_model_len
@@ -48,7 +49,9 @@ class ReplicatedBackend:
         if readings := [link.refresh() for link in self._fleet.ready]:
             answered, _ = await asyncio.wait(readings, timeout=_INFO_SECONDS)
             self._latest = next((r.result() for r in answered if not r.exception()), self._latest)
-        info = summarise(self._latest, self._agreed, self._fleet.seats, self._requests.unplaced)
+        info = summarise(
+            self._latest, self._desired, self._fleet.members, self._requests.unassigned
+        )
         return replace(info, model=self._model, updates=self.weights.totals)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
@@ -65,12 +68,12 @@ class ReplicatedBackend:
 
     async def pause(self, lease_seconds: float) -> None:
         check_lease(lease_seconds)
-        self._agreed.paused_until = time.monotonic() + lease_seconds
-        await self._fleet.tell_all("pause", lease_seconds)
+        self._desired.paused_until = time.monotonic() + lease_seconds
+        await self._fleet.call_all(Operations.pause, lease_seconds)
 
     async def resume(self) -> None:
-        self._agreed.paused_until = 0.0
-        await self._fleet.tell_all("resume")
+        self._desired.paused_until = 0.0
+        await self._fleet.call_all(Operations.resume)
 
     async def abort(self, request_id: str | None) -> int:
         return await self._requests.abort(request_id)
@@ -83,25 +86,25 @@ class ReplicatedBackend:
 
     async def wake(self) -> None:
         async with self._fleet.changing:
-            if self._agreed.lost:
+            if self._desired.lost:
                 raise PreconditionError(WEIGHTS_LOST)
-            if self._agreed.sleep_level is SleepLevel.WEIGHTS:
+            if self._desired.sleep_level is SleepLevel.WEIGHTS:
                 raise PreconditionError(
                     "The replicas freed their weights when they went to sleep. "
                     "Send a whole update, which wakes them."
                 )
-            self._agreed.sleep_level = SleepLevel.AWAKE
-            await self._fleet.tell_all("wake")
+            self._desired.sleep_level = SleepLevel.AWAKE
+            await self._fleet.call_all(Operations.wake)
 
     async def unload_adapter(self, name: str) -> None:
         await self._fleet.wait_for_replica()
         async with self._fleet.changing:
-            self._agreed.adapters.pop(name, None)
-            await self._fleet.tell_all("unload_adapter", name)
+            self._desired.adapters.pop(name, None)
+            await self._fleet.call_all(Operations.unload_adapter, name)
 
     async def reset_prefix_cache(self) -> None:
-        self._fleet.router.forget()
-        await self._fleet.tell_all("reset_prefix_cache")
+        self._fleet.routing.forget()
+        await self._fleet.call_all(Operations.reset_prefix_cache)
 
     async def failure(self) -> RolloutError:
         return await asyncio.shield(self._fleet.failure)

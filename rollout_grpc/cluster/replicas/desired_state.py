@@ -1,10 +1,10 @@
-"""What every replica that serves has to agree with."""
+"""The state that a replica must be in before it may serve."""
 
 import secrets
 import time
 from dataclasses import dataclass, field
 
-from rollout_grpc.cluster.replicas.buckets import Stored
+from rollout_grpc.cluster.replicas.buckets import BucketRef
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.weights import Manifest
 
@@ -14,7 +14,7 @@ class KeptAdapter:
     """Adapters are small, so the update that brought one is kept, and outlives every replica."""
 
     manifest: Manifest
-    parcels: tuple[Stored, ...]
+    buckets: tuple[BucketRef, ...]
 
 
 @dataclass
@@ -42,10 +42,10 @@ class DesiredState:
         kept = self.adapters.get(manifest.adapter.name)
         return (((kept.manifest.policy_version or 0) if kept else 0) + 1) % 2**64
 
-    def record(self, manifest: Manifest, parcels: tuple[Stored, ...]) -> None:
+    def record(self, manifest: Manifest, buckets: tuple[BucketRef, ...]) -> None:
         assert manifest.policy_version is not None
         if manifest.adapter:
-            self.adapters[manifest.adapter.name] = KeptAdapter(manifest, parcels)
+            self.adapters[manifest.adapter.name] = KeptAdapter(manifest, buckets)
             return
         self.policy_version, self.lost = manifest.policy_version, False
         self.commits += 1

@@ -1,28 +1,24 @@
-"""What the front door and a replica say to each other. Both sides send theirs in bundles."""
+"""What the router and a replica send each other. Both sides send their messages in lists."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rollout_grpc.core.generation import Sample
+from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.info import ServerInfo
-from rollout_grpc.core.scoring import Scores
-from rollout_grpc.core.sizes import piece_numbers
 
 WINDOW = 1 << 17
 """In numbers, how far a stream may run ahead of its reader before its engine holds it back."""
 
 
-def size_of(piece: object) -> int:
-    """About how many numbers a stream's piece holds."""
-    # Anything else stands for a bucket in the object store.
-    return piece_numbers(piece) if isinstance(piece, Sample | Scores) else WINDOW // 4
-
-
 class Call(NamedTuple):
-    """Starts a method of `Operations`. Calls start in the order in which they were made."""
+    """Starts a method of `Operations`. Calls start in the order in which they were made.
+
+    `Link.call` and `Link.stream` have checked the arguments' types against the method.
+    """
 
     number: int
-    method: str
+    method: Callable[..., Any]
     arguments: tuple[Any, ...]
 
 
@@ -37,19 +33,36 @@ class Credit(NamedTuple):
     size: int
 
 
-Order = Call | Cancel | Credit
+Command = Call | Cancel | Credit
 
 
-class Reply(NamedTuple):
-    """A stream's piece, which has a size, or else a call's result or `RolloutError`."""
+class Piece(NamedTuple):
+    """One item of a stream. Its `size` counts against the stream's window."""
 
     number: int
     value: Any
-    size: int = 0
+    size: int
+
+
+class Returned(NamedTuple):
+    """The call or the stream has ended well."""
+
+    number: int
+    value: Any
+
+
+class Raised(NamedTuple):
+    number: int
+    error: RolloutError
+
+
+Reply = Piece | Returned | Raised
 
 
 @dataclass(frozen=True, slots=True)
-class Greeting:
+class Handshake:
+    """What a replica says of itself once it has started."""
+
     host: str
     process_id: int
     description: str

@@ -12,10 +12,10 @@ from typing import Any
 
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.cluster.replicas import node
-from rollout_grpc.cluster.replicas.buckets import Bucket, Stored
-from rollout_grpc.cluster.replicas.messages import Greeting, Order, Reply
+from rollout_grpc.cluster.replicas.buckets import Bucket, BucketRef
+from rollout_grpc.cluster.replicas.messages import Command, Handshake, Reply
 from rollout_grpc.cluster.replicas.replica import Replica
-from rollout_grpc.core.errors import RolloutError, StartupError
+from rollout_grpc.core.errors import StartupError
 from rollout_grpc.engine.options import EngineOptions
 
 _ANSWER_SECONDS = 10.0
@@ -42,8 +42,8 @@ def connection(address: str | None, local_cpus: int) -> Iterator[None]:
             ray.init(address, log_to_driver=not local, logging_level=logging.ERROR)
         except Exception as error:  # Ray's share no base class.
             raise StartupError(
-                f"Cannot join the Ray cluster at {address}: {_gist(error)} The server must run on "
-                "one of its nodes, with its RAY_AUTH_MODE and RAY_AUTH_TOKEN if it has any."
+                f"Cannot join the Ray cluster at {address}: {_last_line(error)} The server must "
+                "run on one of its nodes, with its RAY_AUTH_MODE and RAY_AUTH_TOKEN if it has any."
             ) from error
         cleanup.callback(ray.shutdown)
         yield
@@ -101,10 +101,10 @@ class Placement:
         return "" if enough else f"{cpus:g} CPUs and {gpus:g} GPUs"
 
 
-def store(parcel: Bucket) -> Stored:
+def put_bucket(bucket: Bucket) -> BucketRef:
     import ray
 
-    stored: Any = ray.put(parcel)
+    stored: Any = ray.put(bucket)
     return stored  # type: ignore[no-any-return]
 
 
@@ -121,7 +121,7 @@ class RayActor:
             max_restarts=-1,
             scheduling_strategy="SPREAD",
             enable_task_events=False,
-        ).remote(load, store)
+        ).remote(load, put_bucket)
         self._used = False
 
     async def reach(self) -> None:
@@ -137,18 +137,18 @@ class RayActor:
             except ray.exceptions.RayActorError as error:
                 deaths += isinstance(error, ray.exceptions.ActorDiedError)
                 if deaths >= _FINAL_DEATHS:
-                    raise ConnectionError(_gist(error)) from error
+                    raise ConnectionError(_last_line(error)) from error
                 await asyncio.sleep(0.2)
             else:
                 self._used = True
                 return
 
-    async def start(self, options: EngineOptions) -> Greeting | RolloutError:
-        answer: Greeting | RolloutError = await _answer(self._handle.start.remote(options))
+    async def start(self, options: EngineOptions) -> Handshake:
+        answer: Handshake = await _answer(self._handle.start.remote(options))
         return answer
 
-    async def send(self, orders: list[Order]) -> None:
-        await _answer(self._handle.send.remote(orders))
+    async def send(self, commands: list[Command]) -> None:
+        await _answer(self._handle.send.remote(commands))
 
     async def receive(self) -> list[Reply]:
         replies: list[Reply] = await _answer(self._handle.receive.remote())
@@ -159,10 +159,12 @@ async def _answer(call: Any) -> Any:
     try:
         return await call
     except Exception as error:
-        raise ConnectionError(_gist(error)) from error
+        if isinstance(cause := getattr(error, "cause", None), StartupError):
+            raise cause from None
+        raise ConnectionError(_last_line(error)) from error
 
 
-def _gist(error: Exception) -> str:
+def _last_line(error: Exception) -> str:
     """Ray's messages run over many lines, and end with the cause."""
     lines = str(getattr(error, "cause", None) or error).strip().splitlines()
     return " ".join(lines[-1].split())[:400] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""What a replica can be asked to do: its backend's methods, with an update spread over calls."""
+"""What the router can ask of a replica."""
 
 from __future__ import annotations
 
@@ -7,47 +7,96 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from rollout_grpc.cluster.replicas.buckets import Packer, Store, Stored
+from rollout_grpc.cluster.replicas.buckets import BucketPacker, BucketRef, PutBucket
+from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.generation import GenerateRequest, Sample
+from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.core.weights import Manifest, ServedWeights, WeightUpdate
 
 if TYPE_CHECKING:  # They import torch, which waits until the replica is started.
     from rollout_grpc.backend import OpenUpdate
     from rollout_grpc.local_backend import LocalBackend
+    from rollout_grpc.updates.export import Export
 
 
 class Operations:
-    def __init__(self, backend: LocalBackend, store: Store) -> None:
-        self.info, self.generate, self.score = backend.info, backend.generate, backend.score
-        self.pause, self.resume, self.abort = backend.pause, backend.resume, backend.abort
-        self.sleep, self.wake = backend.sleep, backend.wake
-        self.unload_adapter = backend.unload_adapter
-        self.reset_prefix_cache = backend.reset_prefix_cache
-        self._weights, self._store = backend.weights, store
+    """The backend's methods, with an update and an export each split into several calls.
+
+    The router names one by the method itself, as in `link.call(Operations.pause, 30.0)`.
+    """
+
+    def __init__(self, backend: LocalBackend, put: PutBucket) -> None:
+        self._backend, self._put = backend, put
         self._in_order = asyncio.Lock()
         self._ending = AsyncExitStack()
         self._update: OpenUpdate
+        self._export: Export | None = None
+
+    # Requests and control
+
+    async def info(self) -> ServerInfo:
+        return await self._backend.info()
+
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
+        return self._backend.generate(request)
+
+    def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
+        return self._backend.score(request)
+
+    async def pause(self, lease_seconds: float) -> None:
+        await self._backend.pause(lease_seconds)
+
+    async def resume(self) -> None:
+        await self._backend.resume()
+
+    async def abort(self, request_id: str | None) -> int:
+        return await self._backend.abort(request_id)
+
+    async def sleep(self, level: SleepLevel) -> None:
+        await self._backend.sleep(level)
+
+    async def wake(self) -> None:
+        await self._backend.wake()
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._backend.unload_adapter(name)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._backend.reset_prefix_cache()
+
+    # Reading the weights
 
     async def describe(self, digests: bool, adapter: str, checkpoint: bool) -> ServedWeights:
-        return await self._weights.describe(digests=digests, adapter=adapter, checkpoint=checkpoint)
+        weights = self._backend.weights
+        return await weights.describe(digests=digests, adapter=adapter, checkpoint=checkpoint)
 
-    async def export(self) -> AsyncGenerator[Manifest | Stored, None]:
-        """The model's own weights, as the manifest and the parcels of a whole update."""
-        export = await self._weights.export()
-        yield export.manifest
-        packer = Packer(self._store)
+    async def begin_export(self) -> Manifest:
+        """The manifest of the model's own weights, as a whole update."""
+        self._export = await self._backend.weights.export()
+        return self._export.manifest
+
+    async def export(self) -> AsyncGenerator[BucketRef, None]:
+        """The buckets that go with the latest `begin_export`."""
+        export, self._export = self._export, None
+        assert export is not None
+        packer = BucketPacker(self._put)
         async for batch in export.batches():
-            for stored in await asyncio.to_thread(packer.add, batch):
-                yield stored
-        for stored in await asyncio.to_thread(packer.flush):
-            yield stored
+            for bucket in await asyncio.to_thread(packer.add, batch):
+                yield bucket
+        for bucket in await asyncio.to_thread(packer.flush):
+            yield bucket
+
+    # An update
 
     async def begin(self, manifest: Manifest) -> None:
         async with self._in_order:
-            self._update = await self._ending.enter_async_context(self._weights.begin(manifest))
+            update = self._backend.weights.begin(manifest)
+            self._update = await self._ending.enter_async_context(update)
 
-    async def write(self, stored: Stored) -> None:
+    async def write(self, bucket: BucketRef) -> None:
         async with self._in_order:
-            for batch in (await stored).open():
+            for batch in (await bucket).open():
                 await self._update.write(batch)
 
     async def prepare(self) -> None:

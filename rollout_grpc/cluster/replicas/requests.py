@@ -4,10 +4,10 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rollout_grpc.cluster.replicas.fleet import Fleet
 from rollout_grpc.cluster.replicas.link import Link, ReplicaLostError
+from rollout_grpc.cluster.replicas.operations import Operations
 from rollout_grpc.cluster.replicas.routing import Prefixes
 from rollout_grpc.core.errors import ConflictError, ServerError, UnavailableError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption, Sample
@@ -28,7 +28,7 @@ class _RoutedRequest:
     deaths: int = 0
     aborted: bool = False
 
-    def place(self, link: Link | None) -> None:
+    def assign(self, link: Link | None) -> None:
         if self.link:
             self.link.load -= self.sequences
         if link:
@@ -44,34 +44,37 @@ class _RoutedRequest:
 class Requests:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._journeys: set[_RoutedRequest] = set()
+        self._open: set[_RoutedRequest] = set()
 
     @property
-    def unplaced(self) -> int:
-        return sum(journey.sequences for journey in self._journeys if not journey.link)
+    def unassigned(self) -> int:
+        return sum(routed.sequences for routed in self._open if not routed.link)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
-        if request.sampling.seed is None:  # A sample that moves goes on with the same draws.
+        # With a seed, a sample that moves goes on with the same random numbers.
+        if request.sampling.seed is None:
             sampling = replace(request.sampling, seed=secrets.randbits(64))
             request = replace(request, sampling=sampling)
         sent: dict[int, list[int]] = {}
         finished: set[int] = set()
-        cuts_at_start = None
-        with self._journey(request, request.n) as journey:
-            while link := await self._place(journey):
-                if cuts_at_start not in (None, self._cuts(request.adapter)):
+        barriers_at_start = None
+        with self._tracking(request, request.n) as routed:
+            while link := await self._assign(routed):
+                if barriers_at_start not in (None, self._barriers(request.adapter)):
                     break  # It had to end under weights that are gone now.
-                with self._surviving(journey):
-                    async with contextlib.aclosing(link.stream("generate", request)) as pieces:
+                with self._surviving_death(routed):
+                    async with contextlib.aclosing(
+                        link.stream(Operations.generate, request)
+                    ) as pieces:
                         async for piece in pieces:
-                            cuts_at_start = cuts_at_start or self._cuts(request.adapter)
+                            barriers_at_start = barriers_at_start or self._barriers(request.adapter)
                             sent.setdefault(piece.index, []).extend(piece.token_ids)
                             if piece.finish_reason:
                                 finished.add(piece.index)
                                 del sent[piece.index]
-                                journey.finish_one()
+                                routed.finish_one()
                             yield piece
-                if not journey.sequences:
+                if not routed.sequences:
                     return
                 if sent or finished:
                     unfinished = (index for index in range(request.n) if index not in finished)
@@ -86,14 +89,14 @@ class Requests:
 
     async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
         start, began_under = request.start, None
-        with self._journey(request, 1) as journey:
-            while link := await self._place(journey):
+        with self._tracking(request, 1) as routed:
+            while link := await self._assign(routed):
                 moved = start > request.start
                 rest = replace(request, start=start, first_start=request.start)
-                with self._surviving(journey):
-                    async with contextlib.aclosing(link.stream("score", rest)) as pieces:
+                with self._surviving_death(routed):
+                    async with contextlib.aclosing(link.stream(Operations.score, rest)) as pieces:
                         async for piece in pieces:
-                            under = piece.policy_version, self._weights_mark(request.adapter)
+                            under = piece.policy_version, self._weights_identity(request.adapter)
                             if moved and under != began_under:
                                 raise UnavailableError(
                                     "The call's replica died, and the weights that scored its "
@@ -107,60 +110,60 @@ class Requests:
         raise ConflictError("The call was aborted before all of it was scored.")
 
     async def abort(self, request_id: str | None) -> int:
-        chosen = [j for j in self._journeys if request_id in (None, j.request_id) and not j.aborted]
-        for journey in chosen:
-            journey.aborted = True
-        unplaced = sum(journey.sequences for journey in chosen if not journey.link)
+        chosen = [r for r in self._open if request_id in (None, r.request_id) and not r.aborted]
+        for routed in chosen:
+            routed.aborted = True
+        unassigned = sum(routed.sequences for routed in chosen if not routed.link)
         self._fleet.notify()
-        ended: list[int] = await self._fleet.tell_all("abort", request_id)
-        return unplaced + sum(ended)
+        ended = await self._fleet.call_all(Operations.abort, request_id)
+        return unassigned + sum(ended)
 
-    def _cuts(self, adapter: str) -> tuple[int, int]:
-        return self._fleet.cuts[""], self._fleet.cuts[adapter]
+    def _barriers(self, adapter: str) -> tuple[int, int]:
+        return self._fleet.barriers[""], self._fleet.barriers[adapter]
 
-    def _weights_mark(self, adapter: str) -> Any:
+    def _weights_identity(self, adapter: str) -> object:
         """Differs after a commit, even if the label is the same."""
-        agreed = self._fleet.agreed
-        return agreed.commits, agreed.adapters.get(adapter)
+        desired = self._fleet.desired
+        return desired.commits, desired.adapters.get(adapter)
 
     @contextlib.contextmanager
-    def _journey(
+    def _tracking(
         self, request: GenerateRequest | ScoreRequest, count: int
     ) -> Iterator[_RoutedRequest]:
-        journey = _RoutedRequest(request.request_id, Prefixes.of(request), count)
-        self._journeys.add(journey)
+        routed = _RoutedRequest(request.request_id, Prefixes.of(request), count)
+        self._open.add(routed)
         try:
-            yield journey
+            yield routed
         finally:
-            journey.place(None)
-            self._journeys.remove(journey)
+            routed.assign(None)
+            self._open.remove(routed)
 
     @contextlib.contextmanager
-    def _surviving(self, journey: _RoutedRequest) -> Iterator[None]:
+    def _surviving_death(self, routed: _RoutedRequest) -> Iterator[None]:
         try:
             yield
         except ReplicaLostError as loss:
-            journey.place(None)
-            journey.deaths += 1
-            if journey.deaths >= _MAX_DEATHS:
+            routed.assign(None)
+            routed.deaths += 1
+            if routed.deaths >= _MAX_DEATHS:
                 raise ServerError(
-                    f"{journey.deaths} replicas died while they held this request, which may be "
+                    f"{routed.deaths} replicas died while they held this request, which may be "
                     f"the cause. {loss}"
                 ) from None
 
-    async def _place(self, journey: _RoutedRequest) -> Link | None:
+    async def _assign(self, routed: _RoutedRequest) -> Link | None:
         """None if the request has been aborted."""
         fleet = self._fleet
-        if journey.deaths and fleet.committing.locked():
+        if routed.deaths and fleet.committing.locked():
             # Its next replica may not have the weights yet that its last one had.
             async with fleet.committing:
                 pass
-        await fleet.wait_for_replica(unless=lambda: journey.aborted or fleet.agreed.lost)
-        if journey.aborted:
+        await fleet.wait_for_replica(unless=lambda: routed.aborted or fleet.desired.lost)
+        if routed.aborted:
             return None
-        if fleet.agreed.lost:
+        if fleet.desired.lost:
             raise UnavailableError(WEIGHTS_LOST)
         links = {link.index: link for link in fleet.ready}
         loads = {index: link.load for index, link in links.items()}
-        journey.place(links[fleet.router.choose(journey.prefixes, loads)])
-        return journey.link
+        routed.assign(links[fleet.routing.choose(routed.prefixes, loads)])
+        return routed.link

@@ -18,7 +18,7 @@ _TOLERATED_LEAD = 64
 
 @dataclass(frozen=True, slots=True)
 class Prefixes:
-    """Hashes of a prompt's beginnings. Text is taken as it is: tokenising it twice is dear."""
+    """Hashes of a prompt's beginnings. Text is taken as it is: tokenising it twice is slow."""
 
     blocks: list[int]
     """The empty beginning, and then one for each further whole block."""
@@ -46,7 +46,7 @@ class Prefixes:
         return hash((self.blocks[block], self.prompt[block * self.block_size : length], "end"))
 
 
-class Router:
+class RoutingPolicy:
     """Remembers where prompts went. A replica is its index, and a set of them is a bit mask."""
 
     def __init__(self, max_sequences: int) -> None:
@@ -60,9 +60,9 @@ class Router:
         matched = self._matched_blocks(prefixes, loads)
         idlest = min(loads.values())
         roomy = [index for index, load in loads.items() if not self._overloaded(load, idlest)]
-        homes = self._homes(prefixes, max(matched.values()))
+        sticky = self._sticky_replicas(prefixes, max(matched.values()))
         chosen = min(
-            [index for index in roomy if homes >> index & 1] or roomy,
+            [index for index in roomy if sticky >> index & 1] or roomy,
             key=lambda index: loads[index] * _TOKENS_PER_SEQUENCE - matched[index] * _BLOCK_TOKENS,
         )
         self._remember(prefixes, chosen)
@@ -90,7 +90,7 @@ class Router:
                     break
         return matched
 
-    def _homes(self, prefixes: Prefixes, blocks: int) -> int:
+    def _sticky_replicas(self, prefixes: Prefixes, blocks: int) -> int:
         """Who was sent this very prompt, or an earlier turn of it. A shared preamble is not enough:
         it would draw every group to one replica."""
         for block in range(blocks, -1, -1):

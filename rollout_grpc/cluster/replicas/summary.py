@@ -13,17 +13,17 @@ _LOAD = ("running_sequences", "waiting_sequences", "kv_cache_tokens", "kv_cache_
 
 
 @dataclass
-class Seat:
-    """A place in the fleet, which one life of a replica holds after another."""
+class Member:
+    """One replica of the fleet, across its restarts."""
 
     index: int
     link: Link | None = None
     restarts: int = 0
     failed_starts: int = 0
     earlier: Counters = field(default_factory=Counters)
-    """What its earlier lives had counted when they were last asked."""
+    """What its earlier processes had counted when they were last asked."""
 
-    def vacate(self) -> None:
+    def record_death(self) -> None:
         self.earlier, self.link = self.describe().counters, None
         self.restarts += 1
 
@@ -36,8 +36,8 @@ class Seat:
         return replace(
             empty,
             ready=not link.closed.done(),
-            host=link.greeting.host,
-            process_id=link.greeting.process_id,
+            host=link.handshake.host,
+            process_id=link.handshake.process_id,
             policy_version=link.info.policy_version,
             counters=_add([self.earlier, link.info.counters]),
             **{name: getattr(link.info, name) for name in _LOAD},
@@ -45,22 +45,22 @@ class Seat:
 
 
 def summarise(
-    model: ServerInfo, agreed: DesiredState, seats: Iterable[Seat], unplaced: int
+    model: ServerInfo, desired: DesiredState, members: Iterable[Member], unassigned: int
 ) -> ServerInfo:
-    """`model` is a replica's latest info. `unplaced` counts the sequences that wait for one."""
-    replicas = tuple(seat.describe() for seat in seats)
-    if agreed.lost:
+    """`model` is a replica's latest info. `unassigned` counts the sequences that wait for one."""
+    replicas = tuple(member.describe() for member in members)
+    if desired.lost:
         replicas = tuple(replace(replica, ready=False) for replica in replicas)
     load: dict[str, Any] = {name: sum(getattr(r, name) for r in replicas) for name in _LOAD}
-    load["waiting_sequences"] += unplaced
+    load["waiting_sequences"] += unassigned
     return replace(
         model,
-        policy_version=agreed.policy_version,
-        instance_id=agreed.instance_id,
-        paused=agreed.pause_left > 0,
-        sleep_level=SleepLevel.AWAKE if agreed.lost else agreed.sleep_level,
-        needs_weights=agreed.sleep_level is SleepLevel.WEIGHTS,
-        adapters=tuple(info for info in model.adapters if info.name in agreed.adapters),
+        policy_version=desired.policy_version,
+        instance_id=desired.instance_id,
+        paused=desired.pause_left > 0,
+        sleep_level=SleepLevel.AWAKE if desired.lost else desired.sleep_level,
+        needs_weights=desired.sleep_level is SleepLevel.WEIGHTS,
+        adapters=tuple(info for info in model.adapters if info.name in desired.adapters),
         counters=_add([replica.counters for replica in replicas]),
         replicas=replicas,
         **load,

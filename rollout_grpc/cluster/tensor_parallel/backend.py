@@ -38,7 +38,7 @@ class ShardedBackend(LocalBackend):
         started: futures.Future[Self] = futures.Future()
 
         def start() -> None:
-            build = partial(_assemble, group, memory_share)
+            build = partial(_build, group, memory_share)
             try:
                 started.set_result(cls.start(group.membership.options, progress, build))
             except BaseException as error:
@@ -75,7 +75,7 @@ class ShardedBackend(LocalBackend):
         self._group.end("The server is stopping.")
 
 
-def _assemble(
+def _build(
     group: Group, memory_share: float, options: EngineOptions, progress: Callable[[str], None]
 ) -> EngineParts:
     size = group.membership.size
@@ -86,7 +86,7 @@ def _assemble(
         model = loaded
         return WeightStore(model, partial(ShardedMemory, group))
 
-    def mirror(runner: Runner) -> Runner:
+    def drive(runner: Runner) -> Runner:
         progress(f"Each rank holds about {share_held(model):.0%} of the weights")
         return Driver(runner, AdapterCutter(model, runner), group)
 
@@ -101,7 +101,7 @@ def _assemble(
     hooks = Hooks(
         load_options=partial(joining.load_options, size),
         store=store,
-        runner=mirror,
+        runner=drive,
         memory_share=memory_share / (size if on_cpu else 1),
     )
     parts = build_engine(options, progress, hooks)

@@ -1,4 +1,4 @@
-"""A line between rank 0 and another rank. It is a socket pair, which no other process can reach."""
+"""A socket pair between rank 0 and another rank, which no other process can reach."""
 
 import pickle
 import socket

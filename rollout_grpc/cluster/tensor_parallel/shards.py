@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVarTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -14,6 +14,28 @@ from rollout_grpc.cluster.tensor_parallel.layout import Layout
 from rollout_grpc.core.errors import RolloutError, UnavailableError
 from rollout_grpc.weights.memory import Holders, Memory, memory_for
 from rollout_grpc.weights.tensors import Bytes, bytes_of
+
+Arguments = TypeVarTuple("Arguments")
+
+
+class _Stage(NamedTuple):
+    """The bytes of the rank's shard of this tensor follow."""
+
+    tensor: int
+
+
+class _Read(NamedTuple):
+    """The rank answers with the bytes of its shard."""
+
+    tensor: int
+    staged: bool
+
+
+class _Call(NamedTuple):
+    """A method of `Shards`. The rank answers with the `RolloutError` that it raised, or None."""
+
+    method: Callable[..., None]
+    arguments: tuple[Any, ...]
 
 
 def share_held(model: torch.nn.Module) -> float:
@@ -31,33 +53,42 @@ class Shards:
         # `to_local` gives a view, and a swap must reach the tensor that the forward pass reads.
         local = [[h._local_tensor if isinstance(h, DTensor) else h for h in hs] for hs in holders]
         self.memory = memory_for(local)
-        self._swap: Callable[[], None]
+        self._prepared: Sequence[int] = ()
 
     def read(self, index: int, staged: bool) -> Bytes:
         return bytes_of((self.memory.staged if staged else self.memory.served)(index).cpu())
 
-    def swap(self) -> None:
-        self._swap()
+    def prepare_swap(self, indices: Sequence[int]) -> None:
+        self.memory.prepare_swap(indices)
+        self._prepared = indices
 
-    def obey(self, order: str, *arguments: Any) -> None:
-        if order == "prepare_swap":
-            self._swap = self.memory.prepare_swap(*arguments)
-        else:
-            getattr(self.memory, order)(*arguments)
+    def swap(self) -> None:
+        """Of the tensors that were prepared last."""
+        self.memory.swap(self._prepared)
+
+    def release_spares(self) -> None:
+        self.memory.release_spares()
+
+    def release_all(self) -> None:
+        self.memory.release_all()
+
+    def restore(self) -> None:
+        self.memory.restore()
 
     def serve(self, channel: Channel) -> None:
         """Answers `ShardedMemory`, for ever."""
         while True:
-            match channel.receive():
-                case "stage", index:
+            message: _Stage | _Read | _Call = channel.receive()
+            match message:
+                case _Stage(index):
                     channel.receive_into(bytes_of(self.memory.spare(index)).data)
-                case "read", index, staged:
+                case _Read(index, staged):
                     channel.send_bytes(self.read(index, staged).data)
-                case order, *arguments:
+                case _Call(method, arguments):
                     try:
-                        self.obey(order, *arguments)
-                    except RolloutError as refusal:
-                        channel.send(refusal)
+                        method(self, *arguments)
+                    except RolloutError as error:
+                        channel.send(error)
                     else:
                         channel.send(None)
 
@@ -70,7 +101,7 @@ class ShardedMemory(Memory):
         self._group = group
         self._own = Shards(holders)
         self._arriving: dict[int, torch.Tensor] = {}
-        with self._talking():
+        with self._ending_group_on_failure():
             self._others: list[tuple[Channel, list[Layout]]] = [
                 (channel, channel.receive()) for channel in group.weights
             ]
@@ -86,9 +117,9 @@ class ShardedMemory(Memory):
     def filled(self, index: int) -> None:
         whole = self.spare(index)
         del self._arriving[index]
-        with self._talking():
+        with self._ending_group_on_failure():
             for channel, layouts in self._others:
-                channel.send(("stage", index))
+                channel.send(_Stage(index))
                 channel.send_bytes(layouts[index].cut(whole, layouts[index].new_shard()).data)
         self._own.layouts[index].cut(whole, bytes_of(self._own.memory.spare(index)))
 
@@ -98,26 +129,24 @@ class ShardedMemory(Memory):
     def staged(self, index: int) -> torch.Tensor:
         return self._gather(index, staged=True)
 
-    def prepare_swap(self, indices: Sequence[int]) -> Callable[[], None]:
-        self._order("prepare_swap", list(indices))
+    def prepare_swap(self, indices: Sequence[int]) -> None:
+        self._on_all_ranks(Shards.prepare_swap, list(indices))
 
-        def swap() -> None:
-            with in_lockstep(self._group):
-                on_other_ranks(self._group, "swap")
-                self._own.swap()
-
-        return swap
+    def swap(self, indices: Sequence[int]) -> None:
+        with in_lockstep(self._group):
+            on_other_ranks(self._group, "swap")
+            self._own.swap()
 
     def release_spares(self) -> None:
         self._arriving.clear()
-        self._order("release_spares")
+        self._on_all_ranks(Shards.release_spares)
 
     def release_all(self) -> None:
         self._arriving.clear()
-        self._order("release_all")
+        self._on_all_ranks(Shards.release_all)
 
     def restore(self) -> None:
-        self._order("restore")
+        self._on_all_ranks(Shards.restore)
 
     def _new_whole(self, index: int) -> torch.Tensor:
         like = self._holders[index][0]
@@ -126,25 +155,27 @@ class ShardedMemory(Memory):
     def _gather(self, index: int, *, staged: bool) -> torch.Tensor:
         whole, own = self._new_whole(index), self._own.layouts[index]
         own.paste(self._own.read(index, staged), whole)
-        with self._talking():
+        with self._ending_group_on_failure():
             for channel, layouts in () if own.is_whole else self._others:
-                channel.send(("read", index, staged))
+                channel.send(_Read(index, staged))
                 shard = layouts[index].new_shard()
                 channel.receive_into(shard.data)
                 layouts[index].paste(shard, whole)
         return whole
 
-    def _order(self, *order: Any) -> None:
-        with self._talking():
+    def _on_all_ranks(
+        self, method: Callable[[Shards, *Arguments], None], *arguments: *Arguments
+    ) -> None:
+        with self._ending_group_on_failure():
             for channel in self._group.weights:
-                channel.send(order)
-            refusals = [channel.receive() for channel in self._group.weights]
-        for refusal in filter(None, refusals):
-            raise refusal
-        self._own.obey(*order)
+                channel.send(_Call(method, arguments))
+            errors: list[RolloutError | None] = [each.receive() for each in self._group.weights]
+        for error in filter(None, errors):
+            raise error
+        method(self._own, *arguments)
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _ending_group_on_failure(self) -> Iterator[None]:
         try:
             yield
         except (OSError, MemoryError) as error:  # Half a message may be left in the channel.

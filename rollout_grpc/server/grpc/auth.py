@@ -25,7 +25,7 @@ _READING = frozenset(
 )
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(
         self, access: Access, fail: Callable[[Context, RolloutError], Awaitable[NoReturn]]
     ) -> None:

@@ -36,7 +36,7 @@ _HANDLER_KINDS = {
 }
 
 
-class Routes:
+class Dispatcher:
     """Built from the service's descriptor, because gRPC wants its handlers before it listens,
     and we listen before there is a model to serve."""
 

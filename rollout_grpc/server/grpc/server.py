@@ -16,8 +16,8 @@ from rollout_grpc.backend import Backend
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
-from rollout_grpc.server.grpc.auth import Guard
-from rollout_grpc.server.grpc.dispatch import SERVICE, Routes
+from rollout_grpc.server.grpc.auth import AuthInterceptor
+from rollout_grpc.server.grpc.dispatch import SERVICE, Dispatcher
 from rollout_grpc.server.grpc.servicer import Servicer
 from rollout_grpc.server.tls import Tls
 from rollout_grpc.wire.channel_options import SERVER_OPTIONS
@@ -32,12 +32,14 @@ class GrpcServer:
 
     def __init__(self, access: Access | None = None, tls: Tls | None = None) -> None:
         self._tls = tls
-        self._routes = Routes()
-        self.errors = self._routes.errors
-        guards = [Guard(access, self._routes.fail)] if access and access.guarded else []
-        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=guards)
+        self._dispatcher = Dispatcher()
+        self.errors = self._dispatcher.errors
+        interceptors = (
+            [AuthInterceptor(access, self._dispatcher.fail)] if access and access.guarded else []
+        )
+        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=interceptors)
         self._health = health.aio.HealthServicer()
-        self._routes.add_to(self._server)
+        self._dispatcher.add_to(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
@@ -63,7 +65,7 @@ class GrpcServer:
         return endpoint if endpoint.socket_path else replace(endpoint, port=port)
 
     async def serve(self, backend: Backend) -> None:
-        self._routes.open(Servicer(backend))
+        self._dispatcher.open(Servicer(backend))
         await self._set_health(serving=True)
 
     async def stop(
@@ -73,11 +75,11 @@ class GrpcServer:
 
         The port stays open meanwhile, so that health can say NOT_SERVING.
         """
-        self._routes.close(reason)
+        self._dispatcher.close(reason)
         await self._health.enter_graceful_shutdown()
         if grace:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._routes.drained(), grace)
+                await asyncio.wait_for(self._dispatcher.drained(), grace)
         await self._server.stop(_FLUSH_SECONDS if grace else None)
 
     async def _set_health(self, *, serving: bool) -> None:

@@ -9,7 +9,7 @@ from rollout_grpc.core.weights import Chunk, TensorSpec, check_tensor_count
 from rollout_grpc.weights.receivers import Receiver
 
 
-class Intake(ABC):
+class BaseStaging(ABC):
     """Gives each chunk to its tensor's receiver. After any error it is of no further use."""
 
     def __init__(self) -> None:

@@ -2,19 +2,22 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Self, TypeVarTuple
 
-from rollout_grpc.cluster.replicas.buckets import Stored
+from rollout_grpc.cluster.replicas.buckets import BucketRef
 from rollout_grpc.cluster.replicas.link import Link, ReplicaLostError
+from rollout_grpc.cluster.replicas.operations import Operations
 from rollout_grpc.core.errors import RolloutError, UnavailableError
 from rollout_grpc.core.weights import Manifest, WeightUpdate
 
+Arguments = TypeVarTuple("Arguments")
+
 # Enough for one at each level of the tree, with some hundred replicas.
-_PARCELS_UNDER_WAY = 8
+_BUCKETS_UNDER_WAY = 8
 
 
-class SpreadUpdate:
+class BroadcastUpdate:
     """A replica that dies drops out, and the rest go on. A refusal by one is a refusal by all.
 
     Leaving it before `commit` changes nothing anywhere.
@@ -27,7 +30,7 @@ class SpreadUpdate:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._ask_all("begin", self._manifest)
+            await self._call_all(Operations.begin, self._manifest)
         except BaseException:
             await self.__aexit__()
             raise
@@ -38,29 +41,29 @@ class SpreadUpdate:
             for task in tasks:
                 task.cancel()
         for link in self._links:
-            link.call("end")
+            link.call(Operations.end)
 
-    async def write(self, stored: Stored) -> None:
-        """Returns before the parcel is staged, so a refusal may come from a later call.
+    async def write(self, bucket: BucketRef) -> None:
+        """Returns before the bucket is staged, so a refusal may come from a later call.
 
         Replicas fetch it in the order of a binary tree. Ray serves an object from any node that
-        holds it, so the front door's node does not have to send it to every other.
+        holds it, so the router's node does not have to send it to every other.
         """
         tasks: list[asyncio.Task[None]] = []
-        for place, link in enumerate(self._links):
-            before = [self._rounds[-1][place]] if self._rounds else []
-            before += [tasks[place // 2 - 1]] if place >= 2 else []
-            tasks.append(asyncio.create_task(self._write(link, stored, before)))
+        for position, link in enumerate(self._links):
+            before = [self._rounds[-1][position]] if self._rounds else []
+            before += [tasks[position // 2 - 1]] if position >= 2 else []
+            tasks.append(asyncio.create_task(self._write(link, bucket, before)))
         self._rounds.append(tasks)
-        await self._wait_for_rounds(keep=_PARCELS_UNDER_WAY)
+        await self._wait_for_rounds(keep=_BUCKETS_UNDER_WAY)
 
     async def prepare(self) -> None:
         await self._wait_for_rounds(keep=0)
-        await self._ask_all("prepare")
+        await self._call_all(Operations.prepare)
 
     async def commit(self) -> list[WeightUpdate]:
         """Once one replica has committed, any that has refused is closed, and so serves no more."""
-        results = {link.call("commit"): link for link in self._links}
+        results = {link.call(Operations.commit): link for link in self._links}
         committed: list[WeightUpdate] = []
         refused: list[Link] = []
         pending = set(results)
@@ -78,11 +81,13 @@ class SpreadUpdate:
             self._check()
         return committed
 
-    async def _write(self, link: Link, stored: Stored, before: Sequence[Awaitable[None]]) -> None:
+    async def _write(
+        self, link: Link, bucket: BucketRef, before: Sequence[Awaitable[None]]
+    ) -> None:
         for task in before:
             await task
         if not self._refusal:
-            await self._note(link.call("write", stored))
+            await self._note(link.call(Operations.write, bucket))
 
     async def _wait_for_rounds(self, *, keep: int) -> None:
         while len(self._rounds) > keep:
@@ -90,12 +95,14 @@ class SpreadUpdate:
             self._rounds.popleft()
         self._check()
 
-    async def _ask_all(self, method: str, *arguments: Any) -> None:
+    async def _call_all(
+        self, method: Callable[[Operations, *Arguments], Awaitable[None]], *arguments: *Arguments
+    ) -> None:
         for result in [link.call(method, *arguments) for link in self._links]:
             await self._note(result)
         self._check()
 
-    async def _note(self, result: Awaitable[Any]) -> None:
+    async def _note(self, result: Awaitable[object]) -> None:
         try:
             await result
         except ReplicaLostError:

@@ -1,4 +1,4 @@
-"""The most that one front door passes on, when its replicas cost nothing."""
+"""The most that one router passes on, when its replicas cost nothing."""
 
 import asyncio
 import itertools
@@ -43,7 +43,7 @@ def measure(model: str, rounds: int) -> str:
         for number in range(rounds):
             for name, case in in_turns(_CASES.items(), number):
                 requests = _requests(case, random.Random(f"{name} {number}"))
-                with cpu_seconds({"door": [server.process]}) as used:
+                with cpu_seconds({"router": [server.process]}) as used:
                     began = time.perf_counter()
                     messages = runner.run(_send(server.address, requests))
                     seconds = time.perf_counter() - began
@@ -53,14 +53,14 @@ def measure(model: str, rounds: int) -> str:
                 values = {
                     "Calls per second": case.calls / seconds,
                     "Tokens per second": tokens / seconds,
-                    "Tokens per second of the door's CPU time": tokens / used["door"],
+                    "Tokens per second of the router's CPU time": tokens / used["router"],
                 }
                 table.add(name, values)
     return str(table)
 
 
 def _requests(case: _Case, rng: random.Random) -> list[bytes]:
-    """Made beforehand, as the replies are left unread: the caller shares the door's cores."""
+    """Made beforehand, as the replies are left unread: the caller shares the router's cores."""
     sampling = pb.SamplingParams(max_tokens=case.sampled_tokens)
     groups = (
         pb.GenerateRequest(
