@@ -1,1 +1,1 @@
-"""The front door: gRPC over a `Backend`. Its event loop converts messages, and computes nothing."""
+"""The API servers over a `Backend`. Their event loop converts messages, and computes nothing."""
