@@ -1,152 +1,249 @@
-"""A sample as an assistant's message, through transformers' response parsing."""
+"""A sample as an assistant's message: text, reasoning and tool calls.
+
+transformers' response parser runs twice. The first pass only cuts the text into regions, so it
+cannot fail. The second reads one tool call, and a call that it cannot read is passed on as text.
+"""
 
 from __future__ import annotations
 
-import inspect
-import json
-import secrets
-from functools import partial
+from collections import deque
+from dataclasses import dataclass, field
 from itertools import takewhile
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from rollout_grpc.core.generation import Sample
-from rollout_grpc.tokenization.detokenizer import Detokenizer, Vocabulary
+import regex
 
-Json = dict[str, Any]
+from rollout_grpc.core.generation import FinishReason, Sample
+from rollout_grpc.tokenization.chat_format import REASONING_FIELDS, TOOL_CALLS, Json, strict_json
+from rollout_grpc.tokenization.detokenizer import NO_CONTEXT, Detokenizer
 
-_TOOL_CALLS = "tool_calls"
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
+    from rollout_grpc.tokenization.tokenizer import TextCodec
 
-
-def response_template(tokenizer: Any, model_type: str, *, with_tools: bool) -> Json | None:
-    """Without tools, what looks like a call is text."""
-    template: Json | None = getattr(tokenizer, "response_template", None)
-    if with_tools:
-        return template or _familys_template(tokenizer, model_type)
-    if template and (fields := {k: v for k, v in template["fields"].items() if k != _TOOL_CALLS}):
-        return template | {"fields": fields}
-    return None
+_UNCLAIMED = "unclaimed"
+"""The region of text that is in no other, in a format that has no default region."""
+_ESCAPE = "\ufdd0"
+"""Put inside a control token's text where ordinary tokens wrote it. Unicode never assigns it."""
+_CLOSING_TAG = regex.compile(r"</[^<>]*>")
 
 
-def _familys_template(tokenizer: Any, model_type: str) -> Json | None:
-    """transformers knows the formats of some families whose checkpoints do not state them."""
-    try:
-        from transformers.cli.serving.utils import get_response_template
-    except ImportError:  # Its serving code is not part of its stable interface.
-        return None
-    # It takes a config, or in older releases a model. This passes for both.
-    config = SimpleNamespace(model_type=model_type)
-    either: Any = SimpleNamespace(model_type=model_type, config=config)
-    return get_response_template(tokenizer, either)
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+    """JSON, unless the model gave a string as the arguments. Then it is that string."""
+
+
+@dataclass
+class ReplyDelta:
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Turns each piece of one sample into a delta. The deltas do not depend on the piece sizes.
-
-    From a tool call that is malformed or cut short on, the sample is passed through as content.
-    """
+    """Turns each piece of one sample into a delta. Their sum does not depend on the piece sizes."""
 
     def __init__(
         self,
-        codec: Any,
+        codec: TextCodec,
         template: Json,
         prompt: tuple[int, ...],
+        *,
         tools: list[Json],
-        stop: tuple[str, ...],
+        stop: tuple[str, ...] = (),
+        continues: bool = False,
     ) -> None:
-        tokenizer: Any = codec.tokenizer
-        self._fields, self._specials = template["fields"], codec.special_tokens
-        make = partial(tokenizer.get_response_parser, template, prefix=list(prompt), tools=tools)
-        # Given ids, the parser tells a control token from its spelling. But a stop string may end
-        # the text inside a token.
-        self._decoder = None
-        if stop or not (tokenizer.is_fast and "token_ids" in inspect.signature(make).parameters):
-            decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-            self._decoder = Detokenizer(Vocabulary(decode, lambda _: True), stop)
-        self._parser = make() if self._decoder else make(token_ids=True)
-        self._sampled_specials: set[str] = set()
-        self._text = ""
-        self._understood: list[str] = []
-        self._unclosed: list[str] = []
-        # A sample that continues a message does not begin its text, so its first space counts.
-        begun = takewhile(lambda e: e["type"] == "region_chunk", self._parser.initial_events[::-1])
-        self._held_space = "" if any(event["text"].strip() for event in begun) else None
+        """With `continues`, the prompt ends inside the message."""
+        self._tokenizer = cast(Any, codec.tokenizer)
+        self._template, self._tools, self._stop = template, tools, stop
+        self._text = _ControlText(codec, template, stop, prompt if continues else ())
+        prefix = self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
+        regions = _regions_only(template)
+        self._regions = self._tokenizer.get_response_parser(regions, prefix=prefix)
+        initial = self._regions.initial_events
+        last = [*takewhile(lambda event: event["type"] != "region_close", reversed(initial))]
+        self._prefix_of_open_call = prefix if last and last[0]["field"] == TOOL_CALLS else ""
+        self._held_space: dict[str, str] = {}
+        """For each of content and reasoning that has begun."""
+        if any(event.get("text", "").strip() for event in last):
+            self._held_space[_destination(last[0]["field"])] = ""
+            # The parser may hold the prompt's last space back, and would give it as the sample's.
+            self._regions = self._tokenizer.get_response_parser(regions, prefix=prefix.rstrip())
+        self._unclaimed = ""
+        self._answered = False
 
-    def delta(self, sample: Sample) -> Json:
-        delta: Json = {}
-        if self._parser is None:
-            return {"content": sample.text}
-        self._text += sample.text
-        try:
-            for token in sample.token_ids:
-                self._apply(self._parser.feed(self._input(token)), delta)
-            if sample.finish_reason:
-                if self._decoder:
-                    self._apply(self._parser.feed(self._decoder.take(last=True)), delta)
-                self._apply(self._parser.finalize()[1], delta)
-        except Exception:  # The model may write anything, and the parsers share no error class.
-            self._parser = None
-            delta["content"] = delta.get("content", "") + self._rest()
+    def delta(self, sample: Sample) -> ReplyDelta:
+        delta, events = ReplyDelta(), []
+        for token in sample.token_ids:
+            if text := self._text.add(token):
+                events += self._regions.feed(text)
+        if sample.finish_reason:
+            events += self._regions.feed(self._text.finish()) + self._regions.finalize()[1]
+        for event in events:
+            name = event["field"]
+            if name == TOOL_CALLS:
+                if event["type"] == "region_close":
+                    self._close_call(delta, event["value"], sample.finish_reason)
+            elif name == _UNCLAIMED:
+                self._unclaimed += event.get("text", "")
+            elif event["type"] == "region_chunk":
+                self._write(delta, name, event["text"])
+        self._answered |= bool(delta.content or delta.tool_calls)
+        if sample.finish_reason and not self._answered:
+            self._write(delta, _UNCLAIMED, self._unclaimed)
         return delta
 
-    def _input(self, token: int) -> str | list[int]:
-        if token in self._specials:
-            self._sampled_specials.add(self._specials[token])
-        if self._decoder is None:
-            return [token]
-        self._decoder.add(token)
-        return self._decoder.take(last=False)
-
-    def _apply(self, events: list[Json], delta: Json) -> None:
-        for event in events:
-            field = event["field"]
-            if event["type"] == "region_open":
-                self._held_space = None
-            elif event["type"] == "region_chunk":
-                text = event["text"]
-                for special in self._sampled_specials:
-                    text = text.replace(special, "")
-                if field == _TOOL_CALLS:
-                    self._unclosed.append(text)
-                    continue
-                self._understood.append(text)
-                name = _REASONING[0] if field in _REASONING else "content"
-                if text := self._stripped(field, text):
-                    delta[name] = delta.get(name, "") + text
-            elif field == _TOOL_CALLS:
-                value = event["value"]
-                calls = [_call(each) for each in (value if isinstance(value, list) else [value])]
-                delta.setdefault(_TOOL_CALLS, []).extend(calls)
-                self._understood += self._unclosed
-                self._unclosed = []
-
-    def _stripped(self, field: str, text: str) -> str:
+    def _write(self, delta: ReplyDelta, region: str, text: str) -> None:
         """transformers strips a region when it closes, by which time a stream has sent it."""
-        if not self._fields[field].get("content_args", {}).get("strip", True):
-            return text
-        if self._held_space is None and not text.strip():
-            return ""
-        text = text.lstrip() if self._held_space is None else self._held_space + text
-        kept = text.rstrip()
-        self._held_space = text[len(kept) :]
-        return kept
+        text, to = self._text.visible(text), _destination(region)
+        if self._template["fields"].get(region, {}).get("content_args", {}).get("strip", True):
+            spaced = self._held_space[to] + text if to in self._held_space else text.lstrip()
+            text = spaced.rstrip()
+            if spaced:
+                self._held_space[to] = spaced[len(text) :]
+        setattr(delta, to, getattr(delta, to) + text)
 
-    def _rest(self) -> str:
-        """The sample's text after what has been passed on."""
-        at = 0
-        for text in self._understood:
-            if (found := self._text.find(text, at)) >= 0:
-                at = found + len(text)
-        return (self._held_space or "") + self._text[at:]
+    def _close_call(self, delta: ReplyDelta, region: Json, reason: FinishReason | None) -> None:
+        opening, body, closing = region["opening"], region["body"], region["closing"]
+        prefix, self._prefix_of_open_call = self._prefix_of_open_call, ""
+        try:
+            self._check_whole(body, closing, reason)
+            delta.tool_calls += self._read_calls(opening + body, closing)
+        except Exception:  # The model may write anything, and the parsers share no error class.
+            in_prompt = prefix[prefix.rfind(opening) :].rstrip()
+            self._write(delta, "content", (opening + body + closing).removeprefix(in_prompt))
+
+    def _check_whole(self, body: str, closing: str, reason: FinishReason | None) -> None:
+        """JSON shows by itself that it is cut or damaged. A list of tags would only get shorter."""
+        calls = self._template["fields"][TOOL_CALLS]
+        if calls.get("content") != "xml-inline":
+            return
+        if not closing and (close := _pattern(calls, "close")):
+            stops = self._stop if reason is FinishReason.STOP else ()
+            if not any(regex.search(close, body + stop, regex.DOTALL) for stop in stops):
+                raise ValueError("The call is cut short.")
+        outside = regex.sub(calls["content_args"]["tag_pattern"], "", body, flags=regex.DOTALL)
+        if any(map(str.isalnum, _CLOSING_TAG.sub("", outside))):
+            raise ValueError("The call has text outside its arguments.")
+
+    def _read_calls(self, text: str, closing: str) -> list[ToolCall]:
+        calls = self._template["fields"][TOOL_CALLS]
+        if regex.compile(_pattern(calls, "close")).groupindex:  # It captures a part of the call.
+            text += closing
+        else:  # It may look ahead, at text that is not here.
+            calls = {key: v for key, v in calls.items() if key not in ("close", "close_pattern")}
+        template = self._template | {"fields": {TOOL_CALLS: calls | {"repeats": False}}}
+        parser = self._tokenizer.get_response_parser(template, prefix="", tools=self._tools)
+        parser.feed(text)
+        value = parser.finalize()[0][TOOL_CALLS]
+        return [self._call(each) for each in (value if isinstance(value, list) else [value])]
+
+    def _call(self, parsed: Json) -> ToolCall:
+        function = parsed.get("function", parsed)
+        name, arguments = self._text.visible(function["name"]), function.get("arguments")
+        if not name or ("arguments" not in function and len(function) > 1):
+            raise ValueError("The call has no name, or its arguments are under another key.")
+        strict_json([name, arguments])
+        if not isinstance(arguments, str):
+            arguments = strict_json({} if arguments is None else arguments)
+        return ToolCall(name, self._text.visible(arguments) or "{}")
 
 
-def _call(parsed: Any) -> Json:
-    function = parsed.get("function", parsed)
-    name, arguments = function["name"], function.get("arguments") or {}
-    if not isinstance(name, str):
-        raise TypeError("A tool's name is a string.")
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    function = {"name": name, "arguments": arguments}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+class _ControlText:
+    """The sample's text, with the special tokens that a format may use put back into it.
+
+    A control token counts only if it was sampled as that token. Where ordinary tokens write the
+    same characters, they are escaped.
+    """
+
+    def __init__(
+        self, codec: TextCodec, template: Json, stop: tuple[str, ...], context: tuple[int, ...]
+    ) -> None:
+        self._controls, self._special = codec.control_tokens(template), codec.special_tokens
+        self._any_control = _any_of(list(self._controls.values()))
+        self._any_special = _any_of([t for at, t in self._controls.items() if at in self._special])
+        start = codec.vocabulary.context(context) if context else NO_CONTEXT
+        self._detokenizer = Detokenizer(codec.vocabulary, stop, start)
+        # The first holds back what may begin a stop string, so it cannot say where a token is.
+        self._measure = Detokenizer(codec.vocabulary, (), start) if stop else None
+        self._length = 0
+        self._marks: deque[tuple[int, int, str]] = deque()
+        """Where each control token begins and ends in the sample's text."""
+        self._pending, self._pending_start = "", 0
+
+    def add(self, token: int) -> str:
+        self._detokenizer.add(token)
+        text = self._detokenizer.take(last=False)
+        self._pending += text
+        if self._measure:
+            self._measure.add(token)
+            text = self._measure.take(last=False)
+        self._length += len(text)
+        if control := self._controls.get(token):
+            if token in self._special:
+                self._marks.append((self._length, self._length, control))
+            elif text.endswith(control):
+                self._marks.append((self._length - len(control), self._length, control))
+        return self._release(last=False)
+
+    def finish(self) -> str:
+        self._pending += self._detokenizer.take(last=True)
+        return self._release(last=True)
+
+    def visible(self, text: str) -> str:
+        """As it stands in the sample's text."""
+        return str(self._any_special.sub("", text)).replace(_ESCAPE, "")
+
+    def _release(self, *, last: bool) -> str:
+        released = ""
+        while self._marks and self._marks[0][1] <= self._pending_start + len(self._pending):
+            start, end, control = self._marks.popleft()
+            released += self._take(start - self._pending_start) + control
+            self._take(end - start)
+        held = (m for m in self._any_control.finditer(self._pending, partial=True) if m.partial)
+        length = len(self._pending)
+        if not last:
+            next_mark = self._marks[0][0] - self._pending_start if self._marks else length
+            length = min(next_mark, next((match.start() for match in held), length))
+        return released + self._take(length)
+
+    def _take(self, length: int) -> str:
+        text, self._pending = self._pending[:length], self._pending[length:]
+        self._pending_start += length
+        return str(self._any_control.sub(lambda match: _ESCAPE.join(match[0]), text))
+
+
+def _regions_only(template: Json) -> Json:
+    """The same regions, each as plain text. A tool call keeps its two delimiters."""
+    fields: Json = {}
+    for name, given in template["fields"].items():
+        opening, closing = _pattern(given, "open"), _pattern(given, "close")
+        transform: Any = "{content}"
+        if name == TOOL_CALLS:
+            # The empty group stands in for a closing that never comes.
+            opening = f"(?P<opening>{opening})(?P<closing>)"
+            closing = closing and f"(?P<closing>{closing})"
+            transform = {"opening": "{opening}", "body": "{content}", "closing": "{closing}"}
+        patterns = {"open_pattern": opening, "close_pattern": closing}
+        fields[name] = {key: pattern for key, pattern in patterns.items() if pattern}
+        fields[name] |= {"content_args": {"strip": False}, "transform": transform}
+    if all("open_pattern" in each for each in fields.values()):
+        anchor = _pattern(template, "start_anchor")
+        fields[_UNCLAIMED] = {"close_pattern": anchor, "transform": "{content}"}
+    return template | {"fields": fields, "defaults": {}}
+
+
+def _pattern(spec: Json, key: str) -> str:
+    """A delimiter may be given as a pattern, as a string or as a list of strings."""
+    if literals := spec.get(key):
+        return str(_any_of([literals] if isinstance(literals, str) else literals).pattern)
+    return str(spec.get(f"{key}_pattern", ""))
+
+
+def _any_of(literals: list[str]) -> Any:
+    longest_first = sorted(literals, key=len, reverse=True)
+    return regex.compile("|".join(map(regex.escape, longest_first)) or "(?!)")
+
+
+def _destination(region: str) -> str:
+    return "reasoning" if region in REASONING_FIELDS else "content"

@@ -10,6 +10,7 @@ from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.generation import GenerateRequest
 from rollout_grpc.core.limits import MAX_TOKENS
+from rollout_grpc.tokenization.chat_format import ChatFormat, plainest
 from rollout_grpc.tokenization.detokenizer import Vocabulary
 
 NO_VISION = "The served model reads text alone, so it takes no images."
@@ -29,8 +30,10 @@ class TextCodec:
         image_refusal: str = NO_VISION,
     ) -> None:
         """`chat_template` is a processor's, which takes each message as a list of parts."""
-        self.tokenizer, self.model_type = tokenizer, model_type
+        self.tokenizer = tokenizer
+        self.chat_format = ChatFormat(tokenizer, self._render, model_type)
         self._template, self._image_refusal = chat_template, image_refusal
+        self._control_tokens: dict[str, dict[int, str]] = {}
         self.max_model_len = MAX_TOKENS
         """Text that is far longer is refused before it is tokenised."""
 
@@ -67,7 +70,7 @@ class TextCodec:
     ) -> tuple[int, ...]:
         """The tokens of a prompt that was given as text or as messages, after `edit`."""
         tokenizer = self._require("a text or chat prompt")
-        text = edit(request.prompt or self._render(_chat_of(request)))
+        text = edit(request.prompt or self._render_history(_chat_of(request)))
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         bare = bool(request.prompt) and not has_bos
         field = "prompt" if request.prompt else "messages"
@@ -94,9 +97,18 @@ class TextCodec:
         """`options` go to the chat template: `tools`, for one.
 
         A message's content is a string, or a list of `text` and `image` parts. Each image gets its
-        place, which is not expanded.
+        placeholder, which is not expanded. A tool call's arguments are an object or any string.
         """
-        return self.tokenize(self._render(chat, **options), "messages", add_special_tokens=False)
+        text = self._render_history(chat, **options)
+        return self.tokenize(text, "messages", add_special_tokens=False)
+
+    def _render_history(self, chat: list[dict[str, Any]], **options: Any) -> str:
+        """The assistant's messages may be anything that a policy wrote."""
+        chat = [self.chat_format.as_history(m) if m["role"] == "assistant" else m for m in chat]
+        try:
+            return self._render(chat, **options)
+        except InvalidRequestError:
+            return self._render([plainest(message) for message in chat], **options)
 
     def _render(self, chat: list[dict[str, Any]], **options: Any) -> str:
         tokenizer = self._require("a chat prompt")
@@ -145,6 +157,20 @@ class TextCodec:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         return {number: token.content for number, token in added.items() if token.special}
 
+    def control_tokens(self, response_template: dict[str, Any]) -> dict[int, str]:
+        """The added tokens that the chat template or this response template uses."""
+        key = str(response_template)
+        if key not in self._control_tokens:
+            tokenizer = self._require("a chat prompt")
+            used = f"{self._template or tokenizer.chat_template} {tokenizer.eos_token} "
+            used += key.replace("\\", "")
+            self._control_tokens[key] = {
+                number: token.content
+                for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items()
+                if len(token.content.strip()) > 1 and token.content in used
+            }
+        return self._control_tokens[key]
+
     @cached_property
     def _special_ids(self) -> dict[str, int]:
         return {text: number for number, text in self.special_tokens.items()}
@@ -170,5 +196,5 @@ def _chat_of(request: GenerateRequest) -> list[dict[str, Any]]:
     chat = []
     for message, count in zip(messages, counts, strict=True):
         parts = [*[{"type": "image"}] * count, {"type": "text", "text": message.content}]
-        chat.append({"role": message.role, "content": parts})
+        chat.append({"role": message.role, "content": parts if count else message.content})
     return chat

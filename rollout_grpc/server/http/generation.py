@@ -68,13 +68,9 @@ class Generation:
         return fields
 
     def usage(self) -> Json:
-        prompt_tokens = sum(self._prompt_tokens.values())
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
-        }
+        cached = {"cached_tokens": sum(self._cached_tokens.values())}
+        counts = token_usage(sum(self._prompt_tokens.values()), self._completion_tokens)
+        return counts | {"prompt_tokens_details": cached}
 
     async def pieces(
         self,
@@ -185,6 +181,14 @@ class _Submitter:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._ended.acquire()
+
+
+def token_usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
 
 
 def check_choices(prompts: int, n: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
@@ -10,7 +11,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from rollout_grpc.server.http import logprobs
-from rollout_grpc.server.http.generation import Generation, Piece, whole
+from rollout_grpc.server.http.generation import Generation, Piece, token_usage, whole
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.schemas import StreamOptions
 from rollout_grpc.tokenization.token_text import TokenText, as_id
@@ -20,6 +21,8 @@ Shape = Callable[[Piece], Json]
 
 # Shaping fewer logprobs than this costs less than a hop to another thread.
 _INLINE_SIZE = 64
+# vLLM gives these as null when they were not asked for, and clients read them as attributes.
+_NULLS = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs"))
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -43,7 +46,7 @@ class Choices:
         }
         if self._with_ids:
             choice["token_ids"] = sample.token_ids
-        if sample.prompt_token_ids:
+        if self._with_ids and sample.prompt_token_ids:
             choice["prompt_token_ids"] = sample.prompt_token_ids
         if self._prompt_logprobs is not None and piece.choice not in self._begun:
             self._begun.add(piece.choice)
@@ -67,7 +70,7 @@ async def json_response(
         # One at a time, since the encoder holds the interpreter's lock until it is done.
         head, encoded = generation.head(kind) | {"usage": generation.usage()}, []
         for piece in choices:
-            choice = shape(piece)
+            choice = _NULLS | shape(piece)
             head |= _lift(choice, lifted)
             encoded.append(_encode(choice))
         return b'%s,"choices":[%s]}' % (_encode(head)[:-1], b",".join(encoded))
@@ -88,14 +91,20 @@ def event_stream(
         return _encode(head | _lift(choice, lifted) | {"choices": [choice]})
 
     async def events() -> AsyncGenerator[bytes, None]:
-        begun: set[int] = set()
+        prompt_tokens: dict[int, int] = {}
+        completion_tokens: Counter[int] = Counter()
         async with aclosing(pieces):
             async for piece in pieces:
-                if piece.choice in begun and piece.size <= _INLINE_SIZE:
-                    yield write(generation.head(kind), piece)
+                head, choice, sample = generation.head(kind), piece.choice, piece.sample
+                begun = choice in prompt_tokens
+                prompt_tokens.setdefault(choice, len(sample.prompt_token_ids or piece.prompt))
+                completion_tokens[choice] += len(sample.token_ids)
+                if options.continuous_usage_stats:
+                    head["usage"] = token_usage(prompt_tokens[choice], completion_tokens[choice])
+                if begun and piece.size <= _INLINE_SIZE:
+                    yield write(head, piece)
                 else:
-                    begun.add(piece.choice)
-                    yield await asyncio.to_thread(write, generation.head(kind), piece)
+                    yield await asyncio.to_thread(write, head, piece)
         if options.include_usage:
             yield _encode(generation.head(kind) | {"choices": [], "usage": generation.usage()})
         yield b"[DONE]"

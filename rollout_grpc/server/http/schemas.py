@@ -113,3 +113,4 @@ class ModelRequest(Schema):
 
 class StreamOptions(Schema):
     include_usage: bool = False
+    continuous_usage_stats: bool = False

@@ -1,5 +1,6 @@
 """Samples as messages, and tokens as text."""
 
+import contextlib
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout_client.testing import RolloutServer
 from rollout_grpc.tokenization.token_text import TokenText
+from tests.support.chat_templates import real_chat_template
 from tests.support.http import http_client
 from tests.support.models import tiny_model
 
@@ -60,12 +62,50 @@ def without_template(chat_folder):
     return tokenizer
 
 
-def test_a_qwen_without_a_response_template_gets_transformers_own(without_template):
-    script = [f"<think>\nHm, so.\n</think>\n\nI will ask.\n{CALL}"] * 2
-    model = tiny_model("qwen3")
-    server = RolloutServer(model, tokenizer=without_template, script=script, http=True)
+@contextlib.contextmanager
+def qwen(tokenizer, template, *script):
+    """`ask` takes each sample twice."""
+    tokenizer.chat_template = real_chat_template(template)
+    script = [sample for sample in script for _ in range(2)]
+    model = tiny_model("qwen3_moe", max_position_embeddings=2048)
+    server = RolloutServer(model, tokenizer=tokenizer, script=script, http=True)
     with server, http_client(server.http_url) as http:
+        yield http
+
+
+def test_reasoning_is_kept_apart_from_calls_and_from_broken_calls(without_template):
+    broken = ["<tool_call>{oops}</tool_call>", '<tool_call>\n{"name": "f", "arg']
+    sound = f"<think>\nHm, so.\n</think>\n\nI will ask.\n{CALL}"
+    script = [sound, *(f"<think>x</think>{call}" for call in broken)]
+    with qwen(without_template, "qwen3", *script) as http:
         assert ask(http, **TOOLS) == ("I will ask.", "Hm, so.", [CALLED], "tool_calls")
+        for call in broken:
+            assert ask(http, **TOOLS) == (call, "x", [], "stop")
+
+
+def test_the_chat_template_decides_the_format_of_calls(without_template):
+    call = "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>\n</function>\n</tool_call>"
+    cut = call.partition("</parameter>")[0].rstrip()
+    with qwen(without_template, "qwen3_coder", call, cut) as http:
+        assert ask(http, **TOOLS) == ("", "", [("f", {"a": "b"})], "tool_calls")
+        assert ask(http, **TOOLS) == (cut, "", [], "stop")
+
+
+def test_a_reply_can_be_sent_back_whatever_its_arguments(without_template):
+    sample = '<think>Hm.</think><tool_call>{"name": "f", "arguments": "boats"}</tool_call>'
+    with qwen(without_template, "qwen3", sample, "7") as http:
+        chat = [{"role": "user", "content": "?"}]
+        reply = http.post("/v1/chat/completions", json={"messages": chat} | TOOLS)
+        message = reply.json()["choices"][0]["message"]
+        chat += [message, {"role": "tool", "content": "7"}]
+        function = message["tool_calls"][0]["function"]
+        for arguments in (function["arguments"], '{"kind": "boats'):
+            function["arguments"] = arguments
+            body = {"messages": chat, "return_token_ids": True} | TOOLS
+            reply = http.post("/v1/chat/completions", json=body)
+            assert reply.status_code == 200, reply.text
+            assert "boats" in without_template.decode(reply.json()["prompt_token_ids"])
+        assert message["reasoning"] == message["reasoning_content"] == "Hm."
 
 
 def test_a_continued_message_keeps_the_space_before_its_next_word(without_template):
@@ -78,7 +118,8 @@ def test_a_continued_message_keeps_the_space_before_its_next_word(without_templa
 
 
 def test_tools_are_refused_where_calls_could_not_be_read(without_template):
-    server = RolloutServer(tiny_model(), tokenizer=without_template, http=True)
+    without_template.chat_template = without_template.chat_template.replace("tool_call>", "call>")
+    server = RolloutServer(tiny_model("qwen3"), tokenizer=without_template, http=True)
     with server, http_client(server.http_url) as http:
         body = {"messages": [{"role": "user", "content": "?"}]} | TOOLS
         assert http.post("/v1/chat/completions", json=body).json()["error"]["param"] == "tools"

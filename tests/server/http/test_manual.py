@@ -23,3 +23,9 @@ def test_every_route_is_on_the_page(served):
     paths = served.http.get("/openapi.json").json()["paths"]
     routes = [f"{method.upper()} {path}" for path in paths for method in paths[path]]
     assert [route for route in routes if f"`{route}`" not in PAGE] == []
+
+
+def test_the_page_for_vllms_users_names_what_differs_over_http():
+    differences = (ROOT / "docs/from-vllm.md").read_text().partition("## What behaves")[2]
+    assert "`/abort_requests`" in differences
+    assert "Prompt logprobs" in differences

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+from collections import Counter
 
 import openai
 import pytest
@@ -135,15 +136,15 @@ def test_prompt_logprobs_have_ranks_and_follow_the_temperature(api, chat_model):
             assert entry["rank"] == (row >= row[int(each)]).sum()
 
 
-def test_chat_logprobs_spell_out_the_bytes(api, chat_model, tokenizer):
+def test_chat_logprobs_give_each_tokens_bytes(api, chat_model, tokenizer):
     reply = api.chat(QUESTION, max_tokens=9, logprobs=True, top_logprobs=3, seed=1, extra_body=IDS)
     (choice,) = reply.choices
     content = choice.logprobs.content
     expected = oracle_logprobs(chat_model, reply.prompt_token_ids, choice.token_ids)
     assert [entry.logprob for entry in content] == pytest.approx(expected, abs=1e-4)
     assert {len(entry.top_logprobs) for entry in content} == {3}
-    spelled = bytes(byte for entry in content for byte in entry.bytes)
-    assert spelled.decode(errors="replace") == tokenizer.decode(choice.token_ids)
+    raw = bytes(byte for entry in content for byte in entry.bytes)
+    assert raw.decode(errors="replace") == tokenizer.decode(choice.token_ids)
 
 
 def test_a_stream_joins_to_the_whole_reply_and_stops_at_a_stop_string(api):
@@ -161,12 +162,39 @@ def test_a_stream_joins_to_the_whole_reply_and_stops_at_a_stop_string(api):
 
         *chunks, last = send(prompt, stop=[stop], **options, **streaming)
         assert last.usage.total_tokens == whole.usage.total_tokens
-        assert len(chunks) == whole.usage.completion_tokens
         for choice in whole.choices:
             parts = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
             assert "".join(map(text_of, parts)) == text_of(choice)
             assert [token for part in parts for token in part.token_ids] == choice.token_ids
             assert [p.finish_reason for p in parts if p.finish_reason] == [choice.finish_reason]
+
+
+def test_continuous_usage_counts_each_choice_so_far(api, tokenizer):
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    options = {"n": 2, "max_tokens": 5, "stream": True, "stream_options": usage, "extra_body": IDS}
+    chat = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    for send, prompt, lengths in (
+        (api.complete, [[1, 2], [3]], [2, 1]),
+        (api.chat, QUESTION, [len(chat)]),
+    ):
+        *chunks, last = send(prompt, **options)
+        sampled = Counter()
+        for chunk in chunks:
+            (choice,) = chunk.choices
+            sampled[choice.index] += len(choice.token_ids)
+            counts = lengths[choice.index // 2], sampled[choice.index]
+            assert (chunk.usage.prompt_tokens, chunk.usage.completion_tokens) == counts
+            assert chunk.usage.total_tokens == sum(counts)
+        assert last.usage.completion_tokens == sampled.total() == 10 * len(lengths)
+
+
+def test_vllms_fields_are_null_when_they_were_not_asked_for(api):
+    (choice,) = api.complete("Once", max_tokens=1).choices
+    assert (choice.prompt_logprobs, choice.prompt_token_ids, choice.token_ids) == (None,) * 3
+    reply = api.chat(QUESTION, max_tokens=1)
+    (choice,) = reply.choices
+    assert (reply.prompt_logprobs, reply.prompt_token_ids, choice.token_ids) == (None,) * 3
+    assert (choice.message.reasoning, choice.message.reasoning_content) == (None, None)
 
 
 def test_replies_carry_the_version_of_the_weights_that_were_pushed(api, served, chat_model):
@@ -261,6 +289,10 @@ def test_an_image_arrives_as_a_data_url(connect, tmp_path):
         reply = api.chat(
             [{"role": "user", "content": parts}], max_tokens=4, logprobs=True, extra_body=IDS
         )
+        usage = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+        chunks = api.chat([{"role": "user", "content": parts}], n=2, max_tokens=2, **usage)
+    assert {chunk.usage.prompt_tokens for chunk in chunks} == {reply.usage.prompt_tokens}
+    assert not any(hasattr(chunk, "prompt_token_ids") for chunk in chunks)
     chat = [{"role": "user", "content": [{"type": "image"}, text]}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = vision.processed(processor, prompt, [image])

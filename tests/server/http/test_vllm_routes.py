@@ -42,12 +42,14 @@ def test_pause_keeps_or_aborts_and_abort_goes_by_id(served):
         served.wait_for_load(2)
         served.post("/pause?mode=keep&clear_cache=false")
         assert served.grpc.info().paused
+        empty = served.post("/abort_requests", request_ids=[])
         assert served.post("/abort_requests", request_ids=["a"]) == {"aborted": 1}
         assert (first.result()["id"], second.done()) == ("a", False)
         served.post("/pause")
         assert second.result()["choices"][0]["finish_reason"] == "abort"
     served.post("/resume")
     assert not served.grpc.info().paused
+    assert (empty["aborted"], "Nothing was aborted" in empty["message"]) == (0, True)
     assert served.http.post("/pause?mode=wait").json()["error"]["param"] == "mode"
 
 

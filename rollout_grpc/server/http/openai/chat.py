@@ -1,6 +1,7 @@
 """Chat completions."""
 
 import asyncio
+import secrets
 from collections import Counter
 
 from fastapi import Response
@@ -15,7 +16,7 @@ from rollout_grpc.server.http.openai.schemas import ChatRequest
 from rollout_grpc.server.http.responses import Choices
 from rollout_grpc.server.http.schemas import unsupported
 from rollout_grpc.server.http.state import AppState, State
-from rollout_grpc.tokenization.reply_parser import ReplyParser, response_template
+from rollout_grpc.tokenization.reply_parser import ReplyDelta, ReplyParser, ToolCall
 
 _LIFTED = "prompt_token_ids", "prompt_logprobs"
 _UNCONSTRAINED = "This server does not constrain what the model writes."
@@ -38,7 +39,9 @@ async def chat(body: ChatRequest, state: State) -> Response:
         images=images,
         chat_reply=not body.continue_final_message,
         top_logprobs=body.top_logprobs,
-        return_prompt_token_ids=body.return_token_ids,
+        # Only the backend knows how many tokens the images take.
+        return_prompt_token_ids=body.return_token_ids
+        or (bool(images) and body.stream_options.continuous_usage_stats),
         stream=body.stream,
     )
     if body.stream:
@@ -72,54 +75,60 @@ class _ChatChoices(Choices):
         )
         self._body, self._codec = body, state.backend.codec
         with_tools = bool(body.tools) and body.tool_choice != "none"
-        self._template = response_template(
-            self._codec.tokenizer, self._codec.model_type, with_tools=with_tools
-        )
+        self._template = self._codec.chat_format.response_template(with_tools=with_tools)
         if with_tools and "tool_calls" not in (self._template or {}).get("fields", ()):
             raise unsupported(
                 "tools",
-                "The model's tokenizer has no response_template that says how it calls them. "
-                'Save it with one, or set tool_choice to "none".',
+                "The server cannot read tool calls in the format of this model's chat template. "
+                "Save the tokenizer with a response_template (trl.chat_template_utils."
+                'add_response_schema has many), or set tool_choice to "none".',
             )
         self._parsers: dict[int, ReplyParser | None] = {}
         self._calls: Counter[int] = Counter()
 
     def shape(self, piece: Piece) -> Json:
         body, sample, choice = self._body, piece.sample, self.common(piece)
+        message: Json = {} if piece.choice in self._parsers else {"role": "assistant"}
         delta = self._delta(piece)
-        if calls := self._number(piece.choice, delta.pop("tool_calls", [])):
-            delta["tool_calls"] = calls
+        if calls := self._tool_calls(piece.choice, delta.tool_calls):
+            message["tool_calls"] = calls
+        if delta.reasoning or not body.stream:
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), delta.reasoning or None)
         if self._calls[piece.choice] and sample.finish_reason is FinishReason.STOP:
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
             choice["logprobs"] = logprobs.for_chat(sample, self.name_of, self.token_text)
         if body.stream:
-            return choice | {"delta": delta}
-        return choice | {
-            "message": delta | {"content": delta["content"] or (None if calls else "")}
-        }
+            return choice | {"delta": message | {"content": delta.content}}
+        return choice | {"message": message | {"content": delta.content or (None if calls else "")}}
 
-    def _delta(self, piece: Piece) -> Json:
-        delta: Json = {}
+    def _delta(self, piece: Piece) -> ReplyDelta:
         if piece.choice not in self._parsers:
-            delta = {"role": "assistant", "content": ""}
             self._parsers[piece.choice] = self._parser(piece)
         parser = self._parsers[piece.choice]
         if piece.sample.finish_reason:
             del self._parsers[piece.choice]
-        return delta | (parser.delta(piece.sample) if parser else {"content": piece.sample.text})
+        return parser.delta(piece.sample) if parser else ReplyDelta(piece.sample.text)
 
     def _parser(self, piece: Piece) -> ReplyParser | None:
         if self._template is None:
             return None
-        stop = self._body.params(None).stop
-        return ReplyParser(self._codec, self._template, piece.prompt, self._body.tools, stop)
+        return ReplyParser(
+            self._codec,
+            self._template,
+            piece.prompt,
+            tools=self._body.tools,
+            stop=self._body.params(None).stop,
+            continues=self._body.continue_final_message,
+        )
 
-    def _number(self, choice: int, calls: list[Json]) -> list[Json]:
+    def _tool_calls(self, choice: int, calls: list[ToolCall]) -> list[Json]:
         earlier = self._calls[choice]
         if not self._body.parallel_tool_calls:
             calls = calls[: 1 - earlier]
         self._calls[choice] += len(calls)
-        if not self._body.stream:
-            return calls
-        return [call | {"index": index} for index, call in enumerate(calls, earlier)]
+        return [
+            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+            | ({"index": index} if self._body.stream else {})
+            for index, call in enumerate(calls, earlier)
+        ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import inspect
-import json
 from typing import TYPE_CHECKING, Any
 
 from rollout_grpc.core.limits import MAX_MESSAGES, MAX_TEXT_CHARACTERS, check_limit
@@ -78,10 +77,7 @@ def _message(message: Message, where: str, images: list[bytes]) -> dict[str, Any
         ]
         result["content"] = parts if urls else "\n".join(part.text for part in content)
     if message.tool_calls:
-        result["tool_calls"] = [
-            _tool_call(call, f"{where}.tool_calls[{at}].function.arguments")
-            for at, call in enumerate(message.tool_calls)
-        ]
+        result["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
     return result
 
 
@@ -99,14 +95,6 @@ def _image(url: str, where: str) -> bytes:
         raise RequestError(f"{where} is not valid base64: {error}.", field=where) from None
 
 
-def _tool_call(call: ToolCall, where: str) -> dict[str, Any]:
-    """OpenAI writes arguments as a string of JSON, and chat templates take the object."""
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-            json.dumps(arguments, ensure_ascii=False).encode()  # Half a surrogate pair is not text.
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{where} is not valid JSON: {error}.", field=where) from None
-    function = {"name": call.function.name, "arguments": arguments}
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": call.function.arguments}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})

@@ -55,6 +55,9 @@ async def resume(state: State) -> Json:
 
 async def abort_requests(body: AbortRequest, state: State) -> Json:
     """Without `request_ids`, it aborts all."""
+    if body.request_ids == []:  # vLLM would abort all.
+        message = "Nothing was aborted, since request_ids is empty. Leave it out to abort all."
+        return {"aborted": 0, "message": message}
     chosen = [None] if body.request_ids is None else body.request_ids
     return {"aborted": sum([await state.backend.abort(each) for each in chosen])}
 
