@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Self
 
 import torch
@@ -17,9 +18,11 @@ from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.engine.build import EngineParts, build_engine
+from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.jobs import Job
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.engine.output_queue import OutputQueue
+from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
 from rollout_grpc.engine.queueing import QueueLimit
 from rollout_grpc.updates.manager import WeightUpdates
 
@@ -28,6 +31,8 @@ Progress = Callable[[str], None]
 _log = logging.getLogger(__name__)
 # Below this many tokens, making a request's jobs costs less than a hop to another thread.
 _INLINE_TOKENS = 8192
+# And below this many, so does detokenising a piece.
+_INLINE_TEXT_TOKENS = 1024
 
 
 class LocalBackend:
@@ -87,51 +92,54 @@ class LocalBackend:
             vocab_size=self._admission.vocab_size,
             policy_version=engine.policy_version,
             running_sequences=len(scheduler.running),
-            waiting_sequences=len(scheduler.waiting),
-            kv_cache_tokens=scheduler.pool.capacity,
-            kv_cache_tokens_used=scheduler.pool.used,
+            waiting_sequences=len(scheduler.waiting) + len(scheduler.parked),
+            kv_cache_tokens=scheduler.cache.capacity,
+            kv_cache_tokens_used=scheduler.cache.used,
             instance_id=self._instance_id,
             runner=parts.runner,
             runner_reason=parts.runner_reason,
             accepts_images=parts.accepts_images,
             paused=engine.paused,
             sleep_level=engine.sleep_level,
-            needs_weights=engine.suspended,
+            needs_weights=engine.weights_state is not WeightsState.SERVED,
             adapters=engine.policies.adapters(),
             counters=engine.counters,
             updates=self.weights.totals,
         )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
-        mailbox = OutputQueue(self._engine.nudge)
+        outputs = OutputQueue()
         with self._queue.holding(request) as size:
             tokens = size.sequences * size.prompt_tokens
             if request.characters or request.images or not 0 < tokens <= _INLINE_TOKENS:
-                jobs = await asyncio.to_thread(self._admission.sample_jobs, request, mailbox)
+                jobs = await asyncio.to_thread(self._admission.sample_jobs, request, outputs)
             else:
-                jobs = self._admission.sample_jobs(request, mailbox)
-            with self._running(jobs):
+                jobs = self._admission.sample_jobs(request, outputs)
+            with self._running(jobs, outputs):
                 unfinished = len(jobs)
                 while unfinished:
-                    piece = await mailbox.receive()
-                    assert isinstance(piece, Sample)
-                    unfinished -= piece.finish_reason is not None
-                    yield piece
+                    output = await outputs.receive()
+                    assert isinstance(output, SampleOutput)
+                    unfinished -= output.finish_reason is not None
+                    if len(output.token_ids) > _INLINE_TEXT_TOKENS:
+                        yield await asyncio.to_thread(output.to_piece)
+                    else:
+                        yield output.to_piece()
 
     async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
-        mailbox = OutputQueue(self._engine.nudge)
+        outputs = OutputQueue()
         with self._queue.holding(request):
             if request.images:
-                job = await asyncio.to_thread(self._admission.score_job, request, mailbox)
+                job = await asyncio.to_thread(self._admission.score_job, request, outputs)
             else:
-                job = self._admission.score_job(request, mailbox)
-            with self._running([job]):
+                job = self._admission.score_job(request, outputs)
+            with self._running([job], outputs):
                 unscored = len(request.token_ids) - request.start
                 while unscored:
-                    piece = await mailbox.receive()
-                    assert isinstance(piece, Scores)
-                    unscored -= len(piece.positions)
-                    yield piece
+                    output = await outputs.receive()
+                    assert isinstance(output, ScoreOutput)
+                    unscored -= len(output.logprobs)
+                    yield output.to_piece()
 
     async def pause(self, lease_seconds: float) -> None:
         check_lease(lease_seconds)
@@ -167,9 +175,11 @@ class LocalBackend:
         await self.weights.close()
 
     @contextlib.contextmanager
-    def _running(self, jobs: Sequence[Job]) -> Iterator[None]:
-        self._engine.submit(jobs)
+    def _running(self, jobs: Sequence[Job], outputs: OutputQueue) -> Iterator[None]:
+        outputs.on_change = partial(self._engine.review, jobs)
         try:
+            self._engine.submit(jobs)
             yield
         finally:
+            outputs.on_change = None  # Or the jobs would wait for the garbage collector.
             self._engine.cancel(jobs)

@@ -45,9 +45,9 @@ class Admission:
         for completion in request.script:
             check_token_ids("The script", completion, self.vocab_size)
         if request.return_routed_experts:
-            # Only the slots that such requests filled have their routes, so they keep apart.
-            first, *others = prompt.keys or prompt.token_ids[:1]
-            prompt = prompt._replace(keys=(~first, *others))
+            # Only the slots that such requests filled have their experts, so they keep apart.
+            keys = {0: prompt.token_ids[0], **(prompt.cache_keys or {})}
+            prompt = prompt._replace(cache_keys=keys | {0: ~keys[0]})
 
         stop_token_ids = frozenset(params.stop_token_ids) | self.codec.stop_token_ids(params.stop)
         if not params.ignore_eos:
@@ -83,7 +83,7 @@ class Admission:
             except InvalidRequestError as error:
                 where = f"Images must stand before start, which is {start}."
                 raise InvalidRequestError(f"{where} {error}") from None
-            prompt = Prompt(head + request.token_ids[start:], placed, placed.keys(head))
+            prompt = Prompt(head + request.token_ids[start:], placed, placed.cache_keys())
         if len(prompt.token_ids) > self.max_model_len:
             raise InvalidRequestError(
                 f"token_ids has {len(prompt.token_ids)} tokens{_with_images(prompt)}, but the "
@@ -100,7 +100,7 @@ class Admission:
             images = reader.read(request.images, self.max_model_len)
             token_ids = given or self.codec.encode(request, lambda t: reader.surround(t, images))
             token_ids, placed = reader.place_in(token_ids, images, surround=bool(given))
-            return Prompt(token_ids, placed, placed.keys(token_ids))
+            return Prompt(token_ids, placed, placed.cache_keys())
         token_ids = given or self.codec.encode(request)
         # Among ids it may be a token that the model sampled in an earlier turn.
         if not given and isinstance(self.images, ImageReader) and self.images.place in token_ids:

@@ -19,11 +19,11 @@ from rollout_grpc.model.conventions import has_dynamic_rope, longest_context, st
 from rollout_grpc.model.devices import fast_dtype, free_memory, pick_device
 from rollout_grpc.model.loading import Checkpoint
 from rollout_grpc.multimodal.loading import load_preprocessors
-from rollout_grpc.runners.interface import Runner
+from rollout_grpc.runners.interface import Capabilities, Runner
 from rollout_grpc.runners.paged.deterministic import AdaptersApart
-from rollout_grpc.runners.selection.select import FLAT, RunnerConfig, SelectedRunner, select_runner
-from rollout_grpc.scheduling.scheduler import Scheduler
-from rollout_grpc.scheduling.slots import SlotPool
+from rollout_grpc.runners.selection.select import RunnerConfig, select_runner
+from rollout_grpc.scheduling.cache_manager import CacheManager
+from rollout_grpc.scheduling.scheduler import Limits, Scheduler
 from rollout_grpc.tokenization.tokenizer import NO_VISION, TextCodec
 from rollout_grpc.weights.store import WeightStore
 
@@ -56,6 +56,8 @@ class Hooks:
     store: Callable[[PreTrainedModel], WeightStore] = WeightStore
     runner: Callable[[Runner], Runner] = lambda runner: runner
     memory_share: float = 1.0
+    overlap: Callable[[torch.device], bool] = lambda device: device.type == "cuda"
+    """Whether to plan a step while the last one runs. A CPU has finished a step once launched."""
 
 
 _ALONE = Hooks()
@@ -98,11 +100,12 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     )
     selected = select_runner(model, images, config, progress)
     runner = hooks.runner(selected.runner)
-    if options.deterministic and runner.batch_invariant and selected.name == FLAT:
+    can = runner.capabilities
+    if options.deterministic and can.batch_invariant and not can.adapters_batch_invariant:
         runner = AdaptersApart(runner)
     room = int(free_memory(device) * _CACHE_SHARE * hooks.memory_share)
-    scheduler = _scheduler(runner, selected, room, options, progress)
-    capacity = scheduler.pool.capacity
+    scheduler = _scheduler(can, room, options, progress)
+    capacity = scheduler.cache.capacity
     if capacity < context:
         if options.max_model_len:
             raise StartupError(
@@ -129,12 +132,12 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     )
     description = (
         f"{served_dtype} on {device}, {torch.get_num_threads()} threads; "
-        f"{selected.name} runner, since {selected.reason}; {runner.summary}; "
+        f"{selected.name} runner, since {selected.reason}; {can.summary}; "
         f"context {context:,} tokens; cache up to {capacity:,} tokens "
-        f"({capacity * runner.bytes_per_token / 1e9:.2f} GB)"
+        f"({capacity * can.bytes_per_token / 1e9:.2f} GB)"
     )
     return EngineParts(
-        Engine(runner, scheduler),
+        Engine(runner, scheduler, overlap=hooks.overlap(device)),
         admission,
         store,
         served_dtype,
@@ -146,37 +149,34 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
 
 
 def load_codec(options: EngineOptions) -> TextCodec:
-    """For a front door whose engines are elsewhere. It reads no weights."""
+    """For a router, whose engines are elsewhere. It reads no weights."""
     checkpoint = Checkpoint(options.model, trust_remote_code=options.trust_remote_code)
     return load_preprocessors(checkpoint)[0]
 
 
 def _scheduler(
-    runner: Runner, selected: SelectedRunner, room: int, options: EngineOptions, progress: Progress
+    can: Capabilities, room: int, options: EngineOptions, progress: Progress
 ) -> Scheduler[Job]:
     """One that keeps the cache within `room` bytes, unless the operator has set its size."""
     sequences = options.max_sequences
-    if selected.bytes_per_sequence * sequences > room // 2:
-        sequences = max(1, room // 2 // selected.bytes_per_sequence)
+    if can.bytes_per_sequence * sequences > room // 2:
+        sequences = max(1, room // 2 // can.bytes_per_sequence)
         progress(
             f"Memory holds the recurrent state of {sequences} sequences, so no more run at once."
         )
-    affordable = (room - sequences * selected.bytes_per_sequence) // runner.bytes_per_token
+    affordable = (room - sequences * can.bytes_per_sequence) // can.bytes_per_token
     capacity = options.kv_cache_tokens or max(2, min(affordable, _MAX_DEFAULT_CACHE_TOKENS))
-    alone = options.deterministic and not runner.batch_invariant
+    alone = options.deterministic and not can.batch_invariant
     if alone:
         progress("No batch-invariant kernels fit here, so --deterministic runs one token per step.")
-    flat = selected.name == FLAT
-    # The native runner leaves no running sequence out of a step, since that costs a copy.
-    step_tokens = options.max_step_tokens + (0 if flat else sequences)
-    return Scheduler(
-        SlotPool(capacity),
-        max_sequences=sequences,
-        max_step_tokens=1 if alone else step_tokens,
-        max_step_logits=max(options.max_sequences, 128),
-        share_prefixes=flat,
-        on_reset=runner.forget,
+    step_tokens = options.max_step_tokens + (sequences if can.fixed_batches else 0)
+    limits = Limits(
+        sequences=sequences,
+        step_tokens=1 if alone else step_tokens,
+        step_logits=max(options.max_sequences, 128),
+        chunked_prefill=can.chunked_prefill,
     )
+    return Scheduler(CacheManager(capacity, share_prefixes=can.shares_prefixes), limits)
 
 
 def _context_length(config: PreTrainedConfig, options: EngineOptions) -> int:

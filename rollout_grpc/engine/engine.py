@@ -1,12 +1,10 @@
 """The loop that owns the model: it runs steps, and changes weights and state between them."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
@@ -18,39 +16,20 @@ from rollout_grpc.core.errors import (
 )
 from rollout_grpc.core.info import Counters
 from rollout_grpc.core.weights import InFlight
+from rollout_grpc.engine.changes import Change, Changes, WeightsState, has_stopped_reading
 from rollout_grpc.engine.commands import Commands, settle
 from rollout_grpc.engine.executor import Executor
-from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
+from rollout_grpc.engine.jobs import Job, SampleJob
 from rollout_grpc.engine.policies import BASE, Policies
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.runners.interface import Runner
 from rollout_grpc.scheduling.scheduler import Scheduler
+from rollout_grpc.scheduling.sequence import NO_ROW
 from rollout_grpc.weights.memory import empty_caches
 
 T = TypeVar("T")
 
-READER_PATIENCE_SECONDS = 5.0
-"""How long a change waits for a call whose caller has stopped reading."""
 _CLOCK_SECONDS = 0.05
-
-
-@dataclass(frozen=True)
-class _Change:
-    """Something that happens between two steps, once the jobs that it would spoil have ended."""
-
-    apply: Callable[[], Any]
-    in_flight: InFlight
-    adapter: str | None
-    """None: it concerns every job."""
-    result: Future[Any] = field(default_factory=Future)
-
-    def concerns(self, job: Job) -> bool:
-        return self.adapter in (None, job.namespace)
-
-    def waits_for(self, job: Job) -> bool:
-        # One version scores a whole call, so scoring that has begun is always drained.
-        drained = self.in_flight is InFlight.DRAIN or isinstance(job, ScoreJob)
-        return drained and job.under_way and self.concerns(job)
 
 
 class Engine:
@@ -59,18 +38,20 @@ class Engine:
     Where one returns a future, cancelling it successfully means that nothing happens.
     """
 
-    def __init__(self, runner: Runner, scheduler: Scheduler[Job]) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler[Job], *, overlap: bool) -> None:
         self.scheduler = scheduler
         self.policies = Policies()
-        self.sleep_level = SleepLevel.AWAKE
-        self.suspended = False
-        """The weights are absent or being overwritten, until the next commit."""
+        self.weights_state = WeightsState.SERVED
         self._runner = runner
-        self._executor = Executor(runner, scheduler, self.policies)
+        self._executor = Executor(runner, scheduler, self.policies, overlap=overlap)
         self._commands = Commands()
-        self._changes: deque[_Change] = deque()
+        self._changes = Changes(scheduler)
+        self._has_cache = True
         self._paused_until = 0.0
-        self._refusal: str | None = None
+        self._pause_holds = False
+        """The pause, as the jobs were last reviewed under it."""
+        self._review_due = False
+        self._refusal = ""
 
     @property
     def policy_version(self) -> int:
@@ -81,17 +62,22 @@ class Engine:
         return time.monotonic() < self._paused_until
 
     @property
+    def sleep_level(self) -> SleepLevel:
+        if self.weights_state is WeightsState.FREED:
+            return SleepLevel.WEIGHTS
+        return SleepLevel.AWAKE if self._has_cache else SleepLevel.CACHE
+
+    @property
     def counters(self) -> Counters:
-        return self._executor.tally.read(self.scheduler.preemptions)
+        return self._executor.stats.read(self.scheduler.preemptions)
 
     def run(self) -> None:
         """Steps until `stop`, then fails whatever is left."""
         try:
             while not self._commands.closed:
-                watching_the_clock = self.paused
                 if not self.step():
-                    waits = watching_the_clock or self.paused or self._changes
-                    self._commands.run_next(_CLOCK_SECONDS if waits else None)
+                    watches_the_clock = self._pause_holds or self._changes.queue
+                    self._commands.run_next(_CLOCK_SECONDS if watches_the_clock else None)
         except BaseException as error:
             self._commands.close(ServerError(f"The engine has failed: {error!r}"))
             raise
@@ -101,36 +87,31 @@ class Engine:
     def step(self) -> bool:
         """Returns whether there was anything to compute."""
         self._commands.run_pending()
-        self._set_aside_unread()
         self._apply_changes()
-        self._make_way()
-        if self.suspended or self.sleep_level:
-            return False
-        if plan := self.scheduler.plan(partial(self._may_run, self.paused)):
-            self._executor.execute(plan)
-        return bool(plan)
+        self._review_jobs()
+        return self._can_compute and self._executor.step()
 
     def stop(self) -> None:
         self._commands.close(UnavailableError("The server is stopping."))
 
     # Requests
 
-    def submit(self, jobs: Iterable[Job]) -> None:
+    def submit(self, jobs: Collection[Job]) -> None:
         self._commands.send(partial(self._accept, jobs))
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
+    def cancel(self, jobs: Collection[Job]) -> None:
         def remove() -> None:
             for job in jobs:
                 self.scheduler.remove(job)
 
         self._commands.offer(remove)
 
-    def nudge(self) -> None:
-        """Makes an idle engine look at its jobs again."""
-        self._commands.offer()
+    def review(self, jobs: Collection[Job]) -> None:
+        """Their caller has fallen behind, or has caught up."""
+        self._commands.offer(partial(self.scheduler.review, jobs, self._may_run))
 
     def abort(self, request_id: str | None) -> Future[int]:
-        return self._commands.call(
+        return self._call(
             lambda: self._abort(lambda job: request_id in (None, job.request.request_id))
         )
 
@@ -143,14 +124,14 @@ class Engine:
 
         def apply() -> tuple[int, float]:
             began = time.perf_counter()
+            if self.weights_state is WeightsState.FREED:
+                self._wake()
             swap()
             self._outdate(None, in_flight)
-            self.suspended, self._refusal = False, None
-            if self.sleep_level is SleepLevel.WEIGHTS:
-                self._wake()
+            self.weights_state = WeightsState.SERVED
             return self.policies.advance(BASE, policy_version), time.perf_counter() - began
 
-        return self._change(apply, in_flight)
+        return self._change(apply, in_flight, is_update=True)
 
     def commit_adapter(
         self, name: str, lora: Lora, policy_version: int | None, in_flight: InFlight
@@ -162,14 +143,14 @@ class Engine:
             self._outdate(name, in_flight)
             return self.policies.advance(name, policy_version, lora), time.perf_counter() - began
 
-        return self._change(apply, in_flight, name)
+        return self._change(apply, in_flight, name, is_update=True)
 
     def unload_adapter(self, name: str) -> Future[None]:
         def apply() -> None:
             if name == BASE or name not in self.policies:
                 raise self.policies.unknown(name)
             self._abort(lambda job: job.namespace == name)
-            self.scheduler.reset(name)
+            self._reset(name)
             del self.policies[name]
 
         return self._change(apply, InFlight.ABORT, name)
@@ -179,22 +160,22 @@ class Engine:
 
         def apply() -> None:
             self._outdate(None, in_flight)
-            self.suspended = True
+            self.weights_state = WeightsState.OVERWRITING
 
-        return self._change(apply, in_flight)
+        return self._change(apply, in_flight, is_update=True)
 
     def refuse(self, reason: str) -> None:
         """Fails every request, present and future, until the next `commit`."""
 
         def apply() -> None:
-            self._refusal = reason
+            self.weights_state, self._refusal = WeightsState.SPOILED, reason
             for job in self.scheduler:
                 self._executor.fail(job, PreconditionError(reason))
 
         self._commands.offer(apply)
 
     def reset_prefix_cache(self) -> Future[None]:
-        return self._commands.call(partial(self.scheduler.reset, keep_started=True))
+        return self._call(partial(self._reset, keep_started=True))
 
     # Pausing and sleeping
 
@@ -204,88 +185,107 @@ class Engine:
         def apply() -> None:
             self._paused_until = time.monotonic() + seconds
 
-        return self._commands.call(apply)
+        return self._call(apply)
 
     def sleep(self, level: SleepLevel) -> Future[None]:
         """Frees the cache. At the deeper level, the caller goes on to free the weights."""
 
         def apply() -> None:
-            self.scheduler.reset()
+            self._reset()
             self._runner.allocate(1)
             empty_caches("empty_cache")
-            self.sleep_level = max(self.sleep_level, level)
-            self.suspended |= level is SleepLevel.WEIGHTS
+            self._has_cache = False
+            if level is SleepLevel.WEIGHTS:
+                self.weights_state = WeightsState.FREED
 
         return self._change(apply, InFlight.RECOMPUTE)
 
     def wake(self) -> Future[None]:
         def apply() -> None:
-            if self.sleep_level is SleepLevel.WEIGHTS:
+            if self.weights_state is WeightsState.FREED:
                 raise PreconditionError(
                     "The server freed its weights when it went to sleep. "
                     "Send it a whole update, which wakes it."
                 )
-            if self.sleep_level:
-                self._wake()
+            self._wake()
 
         return self._change(apply, InFlight.KEEP, BASE)
 
     # On the engine's thread
 
-    def _accept(self, jobs: Iterable[Job]) -> None:
+    @property
+    def _can_compute(self) -> bool:
+        return self._has_cache and self.weights_state is WeightsState.SERVED
+
+    def _accept(self, jobs: Collection[Job]) -> None:
         for job in jobs:
-            if self._refusal:
+            if self.weights_state is WeightsState.SPOILED:
                 job.outbox.deliver(PreconditionError(self._refusal))
             elif job.namespace not in self.policies and not job.request.min_policy_version:
                 job.outbox.deliver(self.policies.unknown(job.namespace))
             else:
-                self.scheduler.add(job)
+                self.scheduler.add(job, held=not self._may_run(job))
+                self._changes.note_arrival(job)
 
-    def _may_run(self, paused: bool, job: Job) -> bool:
+    def _may_run(self, job: Job) -> bool:
+        changes = self._changes.queue
         if job.outbox.full_since is not None:
             return False
+        if changes and any(change.waits_for(job) for change in changes):
+            return True
         if job.under_way:
-            return not paused or any(change.waits_for(job) for change in self._changes)
-        if paused or any(change.concerns(job) for change in self._changes):
+            return not self._pause_holds
+        if self._pause_holds or (changes and any(change.concerns(job) for change in changes)):
             return False
         return self.policies.reached(job.namespace, job.request.min_policy_version)
 
-    def _set_aside_unread(self) -> None:
-        """A caller that does not read may hold neither room in the batch nor a change."""
-        for job in [job for job in self.scheduler.running if job.outbox.full_since is not None]:
-            self.scheduler.preempt(job)
-        for job in filter(self._changes[0].waits_for, self.scheduler) if self._changes else ():
-            since = job.outbox.full_since
-            if since is not None and time.monotonic() - since > READER_PATIENCE_SECONDS:
-                reason = "The caller stopped reading its replies while an update waited for it."
-                self._executor.fail(job, DeadlineExceededError(reason))
+    def _review_jobs(self) -> None:
+        """Jobs that wait are looked at only when something has happened that they depend on."""
+        paused = self.paused
+        if self._review_due or paused != self._pause_holds:
+            self._review_due, self._pause_holds = False, paused
+            self.scheduler.review(self.scheduler, self._may_run)
+        elif self._changes.queue:
+            self.scheduler.review(self.scheduler.running, self._may_run)
 
-    def _make_way(self) -> None:
-        """A job that a change waits for must not wait for the room of one that it holds up."""
-        if not self._changes:
-            return
-        awaited = self._changes[0].waits_for
-        stuck = [j for j in self.scheduler.waiting if awaited(j) and j.outbox.full_since is None]
-        others = [job for job in self.scheduler.running if not awaited(job)]
-        for job in reversed(stuck + others) if stuck else ():
-            self.scheduler.preempt(job)
+    def _call(self, work: Callable[[], T]) -> Future[T]:
+        """Runs `work` with no step in flight."""
+
+        def settled() -> T:
+            self._executor.collect()
+            return work()
+
+        return self._commands.call(settled)
 
     def _change(
-        self, apply: Callable[[], T], in_flight: InFlight, adapter: str | None = None
+        self,
+        apply: Callable[[], T],
+        in_flight: InFlight,
+        adapter: str | None = None,
+        *,
+        is_update: bool = False,
     ) -> Future[T]:
-        change = _Change(apply, in_flight, adapter)
-        self._commands.send(partial(self._changes.append, change))
+        change = Change(apply, in_flight, adapter, is_update)
+
+        def enqueue() -> None:
+            self._changes.queue.append(change)
+            self._review_due = True
+
+        self._commands.send(enqueue)
         return change.result
 
     def _apply_changes(self) -> None:
-        while self._changes:
-            change = self._changes[0]
-            apply = change.apply
-            if not change.result.cancelled() and any(map(change.waits_for, self.scheduler)):
-                if not (self.suspended or self.sleep_level):
-                    return
-                apply = _cannot_drain
-            settle(self._changes.popleft().result, apply)
+        while self._changes.queue:
+            self._executor.collect()
+            for job in filter(has_stopped_reading, self._changes.awaited()):
+                reason = "The caller stopped reading its replies while an update waited for it."
+                self._executor.fail(job, DeadlineExceededError(reason))
+            if (awaited := self._changes.awaited()) and self._can_compute:
+                self._changes.make_way(awaited)
+                return
+            change, self._review_due = self._changes.pop(), True
+            stuck = any(map(change.drains, awaited))
+            settle(change.result, _cannot_drain if stuck else change.apply)
 
     def _outdate(self, adapter: str | None, in_flight: InFlight) -> None:
         if in_flight is InFlight.ABORT:
@@ -294,7 +294,14 @@ class Engine:
                     j.under_way and isinstance(j, SampleJob) and adapter in (None, j.namespace)
                 )
             )
-        self.scheduler.reset(adapter, keep_started=in_flight is not InFlight.RECOMPUTE)
+        prefills = self.scheduler.unfinished_prefills()
+        self._reset(adapter, keep_started=in_flight is not InFlight.RECOMPUTE)
+        for job in prefills:
+            job.restarted |= job.row == NO_ROW
+
+    def _reset(self, adapter: str | None = None, *, keep_started: bool = False) -> None:
+        self._runner.forget()
+        self.scheduler.reset(adapter, keep_started=keep_started)
 
     def _abort(self, chosen: Callable[[Job], bool]) -> int:
         jobs = list(filter(chosen, self.scheduler))
@@ -303,14 +310,24 @@ class Engine:
         return len(jobs)
 
     def _wake(self) -> None:
-        self._runner.allocate(self.scheduler.pool.capacity)
-        self.sleep_level = SleepLevel.AWAKE
+        if self._has_cache:
+            return
+        capacity = self.scheduler.cache.capacity
+        try:
+            self._runner.allocate(capacity)
+        except (MemoryError, RuntimeError):
+            raise PreconditionError(
+                f"There is no room for the cache of {capacity:,} tokens, so the server sleeps on. "
+                "Free some of the device's memory, and try again."
+            ) from None
+        self._has_cache = True
 
     def _fail_everything(self) -> None:
+        self._executor.abandon()
         self._commands.run_pending()
         for job in self.scheduler:
             self._executor.fail(job, self._commands.reason())
-        for change in self._changes:
+        for change in self._changes.queue:
             settle(change.result, partial(_raise, self._commands.reason()))
 
 

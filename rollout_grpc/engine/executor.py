@@ -1,36 +1,81 @@
-"""Runs one planned step, and keeps a failure to the requests that it concerns."""
+"""Launches steps and collects their results. It keeps a failure to the requests that cause it."""
 
 import logging
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from rollout_grpc.core.errors import RolloutError, ServerError
 from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
 from rollout_grpc.engine.policies import Policies
 from rollout_grpc.engine.stats import Stats
+from rollout_grpc.model.devices import marker
 from rollout_grpc.runners.interface import Runner
-from rollout_grpc.sampling.sampler import draw
-from rollout_grpc.sampling.scoring import score
+from rollout_grpc.sampling.logits import select_rows
+from rollout_grpc.sampling.randomness import uniforms
+from rollout_grpc.sampling.sampler import Sampling
+from rollout_grpc.sampling.scoring import Scoring
 from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.scheduler import Scheduler
+from rollout_grpc.scheduling.sequence import NO_ROW
 
 _log = logging.getLogger(__name__)
 
 
-class Executor:
-    def __init__(self, runner: Runner, scheduler: Scheduler[Job], policies: Policies) -> None:
-        self._runner, self._scheduler, self._policies = runner, scheduler, policies
-        self.tally = Stats()
+@dataclass(slots=True)
+class _Step:
+    """A step that was launched, and whose results have not been read."""
 
-    def execute(self, plan: dict[Job, Span]) -> None:
-        try:
-            self._execute(plan)
-        except Exception:
-            _log.exception("A step failed. Its sequences are run again, one at a time.")
-        else:
-            return
-        # Outside the handler, whose traceback would hold the failed step's memory.
-        self._execute_singly(plan)
+    samplers: dict[SampleJob, Span]
+    scorers: dict[ScoreJob, Span]
+    versions: dict[str, int]
+    """By adapter, as they were at the launch."""
+    sampling: Sampling | None = None
+    scoring: Scoring | None = None
+    wait: Callable[[], None] = lambda: None
+
+
+class Executor:
+    """With `overlap`, a step stays in flight while the next one is planned and launched.
+
+    The order is then: launch the next forward pass, collect this step, launch the next sampling.
+    So the device always has work, and yet a logits processor knows the token before its own.
+    """
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler[Job], policies: Policies, *, overlap: bool
+    ) -> None:
+        self._runner, self._scheduler, self._policies = runner, scheduler, policies
+        self._overlap = overlap and runner.capabilities.takes_future_tokens
+        self._in_flight: _Step | None = None
+        self.stats = Stats()
+
+    def step(self) -> bool:
+        """Returns whether there was anything to launch or to collect."""
+        plan, earlier = self._scheduler.plan(), self._in_flight
+        future_tokens = earlier.sampling.token_ids if earlier and earlier.sampling else None
+        if plan and self._launch(plan, future_tokens):
+            _log.error("A step failed. Its sequences are run again, one at a time.")
+            self._launch_singly(plan, future_tokens)
+        if not (plan and self._overlap):
+            self.collect()
+        return bool(plan or earlier)
+
+    def collect(self) -> None:
+        """Waits for the step in flight, if there is one, and hands out its results."""
+        step, self._in_flight = self._in_flight, None
+        if step:
+            step.wait()
+            if step.sampling:
+                self._advance(step.samplers, step.sampling.read(), step.versions)
+            if step.scoring:
+                self._advance(step.scorers, step.scoring.read(), step.versions)
+
+    def abandon(self) -> None:
+        """Forgets the step in flight. Its jobs must be failed."""
+        self._in_flight = None
 
     def fail(self, job: Job, error: RolloutError) -> None:
         self._scheduler.remove(job)
@@ -40,53 +85,115 @@ class Executor:
         self._scheduler.remove(job)
         job.abort()
 
-    def _execute(self, plan: dict[Job, Span]) -> None:
-        """If it raises, no job has advanced."""
-        samplers = [j for j, span in plan.items() if span.logits and isinstance(j, SampleJob)]
-        scorers = [j for j, span in plan.items() if span.logits and isinstance(j, ScoreJob)]
-        jobs = [*samplers, *scorers, *(job for job, span in plan.items() if not span.logits)]
+    def _launch(
+        self, plan: dict[Job, Span], future_tokens: torch.Tensor | None
+    ) -> RolloutError | None:
+        """Gives the failure, if there is one, less the traceback that holds the step's memory."""
+        step = _Step(
+            {j: span for j, span in plan.items() if span.logits and isinstance(j, SampleJob)},
+            {j: span for j, span in plan.items() if span.logits and isinstance(j, ScoreJob)},
+            {name: policy.version for name, policy in self._policies.items()},
+        )
+        # In the order of the logits' rows.
+        jobs: list[Job] = [*step.samplers, *step.scorers]
+        jobs += [job for job, span in plan.items() if not span.logits]
         for job in jobs:
             job.context.lora = self._policies[job.namespace].lora
-        logits = self._runner.forward([plan[job] for job in jobs], [job.context for job in jobs])
-        sampled, scored = logits[: len(samplers)], logits[len(samplers) :]
-        draws = draw(sampled, [job.draw_request() for job in samplers]) if samplers else []
-        scores = (
-            score(scored, [job.targets(plan[job].logits) for job in scorers]) if scorers else []
-        )
-        for sampler, drawn in zip(samplers, draws, strict=True):
-            if drawn or not self._scheduler.isolate(sampler):
-                self._advance(sampler, partial(sampler.advance, drawn))
-        for scorer, positions in zip(scorers, scores, strict=True):
-            if positions or not self._scheduler.isolate(scorer):
-                self._advance(scorer, partial(scorer.advance, plan[scorer].logits, positions))
+        spans, contexts = [plan[job] for job in jobs], [job.context for job in jobs]
+        try:
+            logits = self._runner.forward(spans, contexts, future_tokens)
+        except Exception as error:
+            return _as_rollout_error(error)
+        self.collect()
+        try:
+            self._launch_sampling(step, logits)
+        except Exception as error:
+            return _as_rollout_error(error)
+        self._in_flight = step
+        return None
 
-    def _execute_singly(self, plan: dict[Job, Span]) -> None:
+    def _launch_singly(self, plan: dict[Job, Span], future_tokens: torch.Tensor | None) -> None:
         for job, span in plan.items():
-            try:
-                self._execute({job: span})
-            except Exception as error:
-                self.fail(job, _as_server_error(error))
+            error = self._launch({job: span}, future_tokens)
+            self.collect()
+            if error:
+                if job in self._scheduler:
+                    self.fail(job, error)
                 # Later spans may rely on slots that this one was to fill.
                 self._scheduler.reset()
                 return
 
-    def _advance(self, job: Job, advance: Callable[[int], None]) -> None:
-        first, before = not job.started, job.logits_from
+    def _launch_sampling(self, step: _Step, logits: torch.Tensor) -> None:
+        logits = _without_departed(logits, [step.samplers, step.scorers])
+        counters = [
+            (job.seed, job.index, position)
+            for job, span in step.samplers.items()
+            for position in range(job.logits_from + 1, job.logits_from + 1 + span.logits)
+        ]
+        if step.samplers:
+            step.sampling = Sampling(
+                logits[: len(counters)],
+                [job.settings for job, span in step.samplers.items() for _ in range(span.logits)],
+                uniforms(counters),
+                shortlists=logits.device.type != "cuda",
+            )
+        if step.scorers:
+            targets = [job.targets(span) for job, span in step.scorers.items()]
+            step.scoring = Scoring(logits[len(counters) :], targets)
+        step.wait = marker(logits.device)
+        row = 0
+        for job, span in step.samplers.items() if self._overlap else ():
+            if span.logits == 1:  # After a draft, not even the sample's length is known.
+                job.expect(row)
+            row += span.logits
+
+    def _advance(self, spans: dict[Any, Span], results: Any, versions: dict[str, int]) -> None:
+        """`results` are of the kind that the jobs take."""
+        scheduler, row = self._scheduler, 0
+        for job, span in spans.items():
+            first_row, row = row, row + span.logits
+            if job.row == NO_ROW and job not in scheduler:
+                continue
+            try:
+                self._advance_job(job, span, results, first_row, versions[job.namespace])
+            except Exception as error:
+                self.fail(job, _as_rollout_error(error))
+
+    def _advance_job(self, job: Job, span: Span, results: Any, row: int, version: int) -> None:
+        first = not job.started
+        if not (taken := job.advance(span, results, row, version)):
+            if not self._scheduler.isolate(job):
+                raise ServerError(
+                    f"The model's logits were NaN or infinite by position {span.stop - 1}, under "
+                    f"policy version {version}. The weights may have diverged, or overflowed the "
+                    "served dtype."
+                )
+            return
+        job.restarted = False
         if first:
             job.cached_tokens += job.context.borrowed_tokens
-        try:
-            advance(self._policies[job.namespace].version)
-            # A caller that has its last piece must find the load and the counters settled.
-            self.tally.count(job, job.logits_from - before, first=first)
-            if job.done:
-                self._scheduler.remove(job)
-            job.publish()
-        except Exception as error:
-            self.fail(job, _as_server_error(error))
+        # A caller that has its last piece must find the load and the counters settled.
+        self.stats.count(job, taken, first=first)
+        if job.done:
+            self._scheduler.remove(job)
+        elif taken < span.logits and job.row != NO_ROW:
+            self._scheduler.cache.cut(job, job.logits_from)
+        job.publish()
 
 
-def _as_server_error(error: Exception) -> RolloutError:
+def _without_departed(logits: torch.Tensor, groups: Sequence[dict[Any, Span]]) -> torch.Tensor:
+    """Drops the jobs that the step before has ended, and their rows of the logits."""
+    if not any(job.row == NO_ROW for spans in groups for job in spans):
+        return logits
+    owners = [job for spans in groups for job, span in spans.items() for _ in range(span.logits)]
+    for spans in groups:
+        for job in [job for job in spans if job.row == NO_ROW]:
+            del spans[job]
+    return select_rows(logits, [row for row, job in enumerate(owners) if job.row != NO_ROW])
+
+
+def _as_rollout_error(error: Exception) -> RolloutError:
     if isinstance(error, RolloutError):
-        return error
-    _log.error("A request failed.", exc_info=error)
+        return error.with_traceback(None)
+    _log.error("The engine has met an error.", exc_info=error)
     return ServerError(f"The request failed in the engine: {error!r}")

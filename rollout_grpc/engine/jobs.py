@@ -1,20 +1,28 @@
-"""The two kinds of sequence that the engine runs, and the results that they build up."""
+"""The two kinds of sequence that the engine runs, and how a step's results move them on."""
 
+import math
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from rollout_grpc.core.errors import ConflictError, ServerError
-from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption, Sample
-from rollout_grpc.core.scoring import ScoreRequest, Scores
-from rollout_grpc.engine.output_queue import CAPACITY, Outbox
+from rollout_grpc.core.errors import ConflictError
+from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption
+from rollout_grpc.core.scoring import ScoreRequest
+from rollout_grpc.core.sizes import position_numbers, routing_numbers, token_numbers
+from rollout_grpc.engine.output_queue import PIECE_NUMBERS, Outbox
+from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
 from rollout_grpc.model.experts import RoutedExperts
 from rollout_grpc.multimodal.placeholders import PlacedImages
 from rollout_grpc.runners.interface import Context
-from rollout_grpc.sampling.randomness import uniforms
-from rollout_grpc.sampling.sampler import Draw, DrawRequest
-from rollout_grpc.sampling.scoring import Positions, Targets
+from rollout_grpc.sampling.logits import NO_TOP
+from rollout_grpc.sampling.processors import LogitsProcessor, RepetitionPenalty, Script
+from rollout_grpc.sampling.sampler import NO_MASK, SampledTokens, SampleSettings
+from rollout_grpc.sampling.scoring import ScoredTokens, Targets
+from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.sequence import Sequence
 from rollout_grpc.tokenization.detokenizer import Detokenizer
+
+_TOKEN_NUMBERS = token_numbers()
 
 
 class Prompt(NamedTuple):
@@ -22,13 +30,14 @@ class Prompt(NamedTuple):
 
     token_ids: tuple[int, ...]
     images: PlacedImages | None = None
-    keys: tuple[int, ...] = ()
-    """What the prefix cache knows its first tokens by, if not by their ids."""
+    cache_keys: Mapping[int, int] | None = None
 
 
 class _Job(Sequence):
     context: Context
     resumed = False
+    restarted = False
+    """A commit has dropped its unfinished prefill, and it has given no result since."""
 
     @property
     def under_way(self) -> bool:
@@ -55,130 +64,162 @@ class SampleJob(_Job):
         stop_token_ids: frozenset[int],
         text: Detokenizer,
     ) -> None:
-        tokens = prompt.token_ids + sample.token_ids
-        super().__init__(tokens, len(tokens) - 1, request.adapter, prompt.keys)
-        self.request, self.outbox = request, outbox
-        self.context = Context(self.token_ids, images=prompt.images)
+        tokens, params = prompt.token_ids + sample.token_ids, request.sampling
+        self.context = Context((), images=prompt.images)
+        super().__init__(tokens, len(tokens) - 1, request.adapter, prompt.cache_keys)
+        self.context.token_ids = self.token_ids
         if request.return_routed_experts:
             self.context.routing = RoutedExperts(known=len(tokens) - 1 if sample.token_ids else 0)
+        self.request, self.outbox, self.seed, self.index = request, outbox, seed, sample.index
         self.arrived = time.monotonic()
         self.prompt_tokens = len(prompt.token_ids)
         self.finish_reason: FinishReason | None = None
-        self._index, self._seed = sample.index, seed
-        self._max_length, self._stop_token_ids = max_length, stop_token_ids
-        self._script = request.script[sample.index] if request.script else None
-        self._unsent_prompt = prompt.token_ids if request.return_prompt_token_ids else ()
-        self._text = text
-        self._draws: list[Draw] = []
-        self._versions: list[int] = []
-        self._numbers = 0
+        self.max_length, self._stop_token_ids = max_length, stop_token_ids
+
+        processors: list[LogitsProcessor] = []
+        if request.script:
+            processors.append(Script(request.script[sample.index][len(sample.token_ids) :]))
+        if params.repetition_penalty != 1:
+            processors.append(RepetitionPenalty(params.repetition_penalty, tokens))
+        self.settings = SampleSettings(
+            params, processors, request.top_logprobs, request.return_sampling_mask
+        )
+
+        # Text is made by the reader, unless a stop string has to be found in it.
+        self._text = text if params.stop else None
+        self._output = SampleOutput(sample.index, None if params.stop else text)
         if sample.token_ids:
             self.resumed = True
-            for token in sample.token_ids:
-                text.add(token)
+            text.extend(sample.token_ids)
             text.take(last=False)
-            self._unsent_prompt = ()
+        elif request.return_prompt_token_ids:
+            self._output.prompt_token_ids = prompt.token_ids
+        self._plain = not (
+            processors
+            or params.stop
+            or request.top_logprobs
+            or request.return_sampling_mask
+            or request.return_routed_experts
+        )
 
     @property
     def done(self) -> bool:
         return self.finish_reason is not None
 
-    def draw_request(self) -> DrawRequest:
-        request, position = self.request, len(self.token_ids)
-        return DrawRequest(
-            request.sampling,
-            uniforms(self._seed, self._index, position),
-            self.token_ids,
-            request.top_logprobs,
-            request.return_sampling_mask,
-            self._script[position - self.prompt_tokens] if self._script else None,
-        )
+    def propose(self, draft: list[int]) -> None:
+        """Has the next step check these guesses at the next tokens. They change no result."""
+        if not self.settings.processors:  # Their state is known for one position at a time.
+            self.draft = draft
 
-    def advance(self, draw: Draw | None, policy_version: int) -> None:
-        if draw is None:
-            raise _not_finite(self.logits_from, policy_version)
-        self.token_ids.append(draw.token_id)
-        self.logits_from += 1
-        self._draws.append(draw)
-        self._versions.append(policy_version)
-        self._numbers += 3 + 2 * len(draw.top.token_ids) + len(draw.mask)
-        script_ended = self._script and len(self.token_ids) == self.prompt_tokens + len(
-            self._script
-        )
-        if self._text.add(draw.token_id) or draw.token_id in self._stop_token_ids or script_ended:
-            self.finish_reason = FinishReason.STOP
-        elif len(self.token_ids) >= self._max_length:
-            self.finish_reason = FinishReason.LENGTH
+    def expect(self, row: int) -> None:
+        """Lets the next step be planned while this row's token is still on the device."""
+        if len(self.token_ids) + 1 < self.max_length:
+            self.token_ids.append(~row)
+
+    def advance(self, span: Span, sampled: SampledTokens, row: int, version: int) -> int:
+        """Takes the span's tokens from `row` on, for as long as they confirm its draft.
+
+        Returns how many it took. It takes none from logits that were not finite.
+        """
+        tokens, output, taken = self.token_ids, self._output, 0
+        del tokens[self.logits_from + 1 :]
+        while not math.isnan(logprob := sampled.logprobs[row]):
+            token = sampled.token_ids[row]
+            tokens.append(token)
+            output.token_ids.append(token)
+            output.logprobs.append(logprob)
+            output.versions.append(version)
+            taken, row = taken + 1, row + 1
+            if self._plain:
+                output.numbers += _TOKEN_NUMBERS
+            elif self._note_more(sampled, row - 1):
+                self.finish_reason = FinishReason.STOP
+                break
+            if token in self._stop_token_ids:
+                self.finish_reason = FinishReason.STOP
+            elif len(tokens) >= self.max_length:
+                self.finish_reason = FinishReason.LENGTH
+            elif taken < span.logits and token == span.token_ids[taken]:
+                continue
+            break
+        self.logits_from += taken
+        if taken < span.logits and self.context.routing:
+            self.context.routing.discard()
+        return taken
 
     def publish(self) -> None:
         """Delivers a piece if one is due. A very large sample leaves in pieces, asked or not."""
-        routing = self.context.routing
-        numbers = self._numbers + (routing.untaken_numbers if routing else 0)
-        if not (self.done or self.request.stream or numbers > CAPACITY // 8):
+        output = self._output
+        if not (self.finish_reason or self.request.stream or output.numbers > PIECE_NUMBERS):
             return
-        draws, request = self._draws, self.request
-        piece = Sample(
-            index=self._index,
-            token_ids=tuple(draw.token_id for draw in draws),
-            logprobs=tuple(draw.logprob for draw in draws),
-            policy_versions=tuple(self._versions),
-            top_logprobs=tuple(draw.top for draw in draws) if request.top_logprobs else (),
-            sampling_masks=tuple(d.mask for d in draws) if request.return_sampling_mask else (),
-            text=self._text.take(last=self.done),
-            finish_reason=self.finish_reason,
-            prompt_tokens=self.prompt_tokens if self.done else 0,
-            cached_prompt_tokens=min(self.cached_tokens, self.prompt_tokens) if self.done else 0,
-            prompt_token_ids=self._unsent_prompt,
-            routed_experts=routing.take() if routing else (),
-        )
-        self.outbox.deliver(piece, numbers)
-        self._draws, self._versions, self._numbers, self._unsent_prompt = [], [], 0, ()
+        if self._text:
+            output.text = self._text.take(last=self.done)
+        if self.finish_reason:
+            output.finish_reason, output.prompt_tokens = self.finish_reason, self.prompt_tokens
+            output.cached_prompt_tokens = min(self.cached_tokens, self.prompt_tokens)
+        output.numbers += len(output.prompt_token_ids)
+        self._output = SampleOutput(self.index, output.detokenizer)
+        self.outbox.deliver(output)
 
     def abort(self) -> None:
         self.finish_reason = FinishReason.ABORT
         self.publish()
 
+    def _note_more(self, sampled: SampledTokens, row: int) -> bool:
+        """Records what was asked for with the latest token. Returns whether it ends the sample."""
+        output, token = self._output, sampled.token_ids[row]
+        top, mask = sampled.tops.get(row, NO_TOP), sampled.masks.get(row, NO_MASK)
+        output.numbers += token_numbers(len(top.token_ids), len(mask))
+        if self.request.top_logprobs:
+            output.tops.append(top)
+        if self.request.return_sampling_mask:
+            output.masks.append(mask)
+        if routing := self.context.routing:
+            experts = routing.take(len(self.token_ids) - 1)
+            output.experts.append(experts)
+            output.numbers += len(experts) * routing_numbers(math.prod(experts.shape[1:]))
+        ends = [processor.advance(token) for processor in self.settings.processors]
+        return (self._text is not None and self._text.add(token)) or any(ends)
+
 
 class ScoreJob(_Job):
     def __init__(self, request: ScoreRequest, outbox: Outbox, prompt: Prompt) -> None:
         start = request.start + len(prompt.token_ids) - len(request.token_ids)
-        super().__init__(prompt.token_ids[:-1], start - 1, request.adapter, prompt.keys)
-        self.request, self.outbox = request, outbox
         # With the last token, as a trainer reads it: the length can decide the rotary frequencies.
-        self.context = Context(list(prompt.token_ids), images=prompt.images)
+        self.context = Context(prompt.token_ids, images=prompt.images)
+        super().__init__(prompt.token_ids[:-1], start - 1, request.adapter, prompt.cache_keys)
+        self.request, self.outbox = request, outbox
         self.prompt_tokens = len(self.token_ids)
-        self._scores: Scores | None = None
+        # One step's result is one piece, so that neither the step nor the piece grows with `k`.
+        self.max_logits = max(1, PIECE_NUMBERS // position_numbers(request.k))
+        self._output: ScoreOutput | None = None
 
     @property
     def done(self) -> bool:
         return self.logits_from == len(self.token_ids)
 
-    def targets(self, count: int) -> Targets:
-        """The next `count` positions."""
-        first = self.logits_from + 1
-        token_ids = self.context.token_ids[first : first + count]
+    def targets(self, span: Span) -> Targets:
+        token_ids = self.context.token_ids[span.stop + 1 - span.logits : span.stop + 1]
         return Targets(token_ids, self.request.k, self.request.temperature)
 
-    def advance(self, count: int, positions: Positions | None, policy_version: int) -> None:
-        if positions is None:
-            raise _not_finite(self.logits_from + count - 1, policy_version)
-        self.logits_from += count
-        self._scores = Scores(positions, policy_version)
+    def advance(self, span: Span, scored: ScoredTokens, row: int, version: int) -> int:
+        """Takes all of the span's positions from `row` on, or none if any is not finite."""
+        stop = row + span.logits
+        if any(map(math.isnan, logprobs := scored.logprobs[row:stop])):
+            return 0
+        tops = [scored.tops.get(each, NO_TOP) for each in range(row, stop)]
+        numbers = span.logits * position_numbers(self.request.k)
+        self._output = ScoreOutput(logprobs, scored.ranks[row:stop], tops, version, numbers)
+        self.logits_from += span.logits
+        return span.logits
 
     def publish(self) -> None:
-        if scores := self._scores:
-            self.outbox.deliver(scores, len(scores.positions) * (8 + 2 * self.request.k))
-        self._scores = None
+        if self._output:
+            self.outbox.deliver(self._output)
+        self._output = None
 
     def abort(self) -> None:
         self.outbox.deliver(ConflictError("The call was aborted before all of it was scored."))
 
 
 Job = SampleJob | ScoreJob
-
-
-def _not_finite(position: int, policy_version: int) -> ServerError:
-    return ServerError(
-        f"The model's logits were NaN or infinite by position {position}, under policy version "
-        f"{policy_version}. The weights may have diverged, or overflowed the served dtype."
-    )

@@ -1,20 +1,20 @@
-"""Carries one call's results from the engine's thread to the event loop."""
+"""Carries one call's outputs from the engine's thread to the event loop."""
 
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
 from rollout_grpc.core.errors import RolloutError
-from rollout_grpc.core.generation import Sample
-from rollout_grpc.core.scoring import Scores
-
-Result = Sample | Scores | RolloutError
+from rollout_grpc.core.sizes import NUMBERS_PER_PIECE
+from rollout_grpc.engine.outputs import Output, SampleOutput
 
 CAPACITY = 1 << 18
-"""In numbers, some 10 MB of Python objects. A call with more than that unread is held back."""
-_NUMBERS_PER_PIECE = 32
+"""In numbers, under 10 MB. A call with more than that unread is held back."""
+PIECE_NUMBERS = CAPACITY // 8
+"""A piece grows no further once it has so many."""
 
 
 class Outbox(Protocol):
@@ -24,17 +24,22 @@ class Outbox(Protocol):
     def full_since(self) -> float | None:
         """When the caller fell behind, by the monotonic clock, or None while it keeps up."""
 
-    def deliver(self, result: Result, numbers: int = 0) -> None:
-        """`numbers` is about how many the result holds."""
+    def deliver(self, output: Output | RolloutError) -> None: ...
 
 
 class OutputQueue:
-    """Implements `Outbox`. `on_room` is called when a caller that fell behind has caught up."""
+    """Implements `Outbox`. While the reader is behind, the pieces of each sample are joined."""
 
-    def __init__(self, on_room: Callable[[], None]) -> None:
+    def __init__(self) -> None:
+        self.on_change: Callable[[], None] | None = None
+        """Called, on either thread, when the caller falls behind and when it has caught up."""
         self._loop = asyncio.get_running_loop()
-        self._results: asyncio.Queue[tuple[Result, int]] = asyncio.Queue()
-        self._on_room = on_room
+        self._arrived: deque[Output | RolloutError] = deque()
+        self._wake = asyncio.Event()
+        self._reader_waits = False
+        # The reader's own: what it has taken over, and each sample's latest piece among that.
+        self._unread: deque[Output | RolloutError] = deque()
+        self._latest: dict[int, SampleOutput] = {}
         # Each has one writer, so neither needs a lock.
         self._delivered = self._received = 0
         self._last_read = self._filled = time.monotonic()
@@ -44,20 +49,53 @@ class OutputQueue:
         full = self._delivered - self._received > CAPACITY
         return max(self._filled, self._last_read) if full else None
 
-    def deliver(self, result: Result, numbers: int = 0) -> None:
-        numbers += _NUMBERS_PER_PIECE
-        if self.full_since is None:
+    def deliver(self, output: Output | RolloutError) -> None:
+        numbers = 0 if isinstance(output, RolloutError) else NUMBERS_PER_PIECE + output.numbers
+        if self._delivered - self._received <= CAPACITY:
             self._filled = time.monotonic()
         self._delivered += numbers
-        with contextlib.suppress(RuntimeError):  # The loop has closed, and the caller with it.
-            self._loop.call_soon_threadsafe(self._results.put_nowait, (result, numbers))
+        self._arrived.append(output)
+        if CAPACITY < self._delivered - self._received <= CAPACITY + numbers:
+            self._tell_engine()
+        if self._reader_waits:
+            self._reader_waits = False
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and the caller with it.
+                self._loop.call_soon_threadsafe(self._wake.set)
 
-    async def receive(self) -> Sample | Scores:
-        result, numbers = await self._results.get()
+    async def receive(self) -> Output:
+        while not (self._unread or self._arrived):
+            self._wake.clear()
+            self._reader_waits = True
+            if not self._arrived:
+                await self._wake.wait()
+        freed = self._take_over()
+        output = self._unread.popleft()
+        if isinstance(output, RolloutError):
+            raise output
+        if isinstance(output, SampleOutput) and self._latest.get(output.index) is output:
+            del self._latest[output.index]
+        freed += NUMBERS_PER_PIECE + output.numbers
         self._last_read = time.monotonic()
-        self._received += numbers
-        if self._delivered - self._received in range(CAPACITY - numbers + 1, CAPACITY + 1):
-            self._on_room()
-        if isinstance(result, RolloutError):
-            raise result
-        return result
+        self._received += freed
+        if CAPACITY - freed < self._delivered - self._received <= CAPACITY:
+            self._tell_engine()
+        return output
+
+    def _tell_engine(self) -> None:
+        if on_change := self.on_change:
+            on_change()
+
+    def _take_over(self) -> int:
+        """Returns how many numbers joining has saved."""
+        saved = 0
+        for _ in range(len(self._arrived)):
+            output = self._arrived.popleft()
+            if isinstance(output, SampleOutput):
+                earlier = self._latest.get(output.index)
+                if earlier and earlier.numbers < PIECE_NUMBERS:
+                    earlier.extend(output)
+                    saved += NUMBERS_PER_PIECE
+                    continue
+                self._latest[output.index] = output
+            self._unread.append(output)
+        return saved

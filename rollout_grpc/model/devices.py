@@ -1,5 +1,7 @@
 """Which device a model runs on, and in which dtype."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -45,3 +47,17 @@ def to_device(values: ArrayLike, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Begins a download. Read it only after waiting for a `marker` that was set later."""
+    return tensor.to("cpu", non_blocking=tensor.device.type == "cuda")
+
+
+def marker(device: torch.device) -> Callable[[], None]:
+    """Gives a function that waits for the work that is queued now, and for none that follows."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.Event(device)
+    event.record(torch.accelerator.current_stream(device))
+    return event.synchronize

@@ -9,28 +9,34 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-Routes = NDArray[np.int32]
+Experts = NDArray[np.int32]
 """`[positions, layers, experts per token]`"""
 
 
 class RoutedExperts:
-    """One sequence's routes. A position that is computed again keeps its first ones."""
+    """One sequence's experts. A position that is computed again keeps its first ones."""
 
     def __init__(self, known: int) -> None:
         self.known = known
         """How many positions have been added, or need not be."""
-        self.untaken_numbers = 0
-        self._untaken: list[Routes] = []
+        self._untaken: list[Experts] = []
 
-    def add(self, start: int, routes: Routes) -> None:
-        if len(new := routes[self.known - start :]):
+    def add(self, start: int, experts: Experts) -> None:
+        if len(new := experts[self.known - start :]):
             self._untaken.append(new)
             self.known += len(new)
-            self.untaken_numbers += new.size
 
-    def take(self) -> tuple[tuple[tuple[int, ...], ...], ...]:
-        parts, self._untaken, self.untaken_numbers = self._untaken, [], 0
-        return tuple(tuple(map(tuple, layers)) for part in parts for layers in part.tolist())
+    def take(self, stop: int) -> Experts:
+        """The positions before `stop` that have not been taken. There is at least one."""
+        untaken = np.concatenate(self._untaken)
+        count = len(untaken) - (self.known - stop)
+        self._untaken = [untaken[count:]]
+        return untaken[:count]
+
+    def discard(self) -> None:
+        """Forgets the positions that have not been taken, whose tokens were wrong."""
+        self.known -= sum(map(len, self._untaken))
+        self._untaken = []
 
 
 class ExpertRecorder:
@@ -43,19 +49,19 @@ class ExpertRecorder:
         self.shape = (0, 0)
         """Layers, and experts per token."""
         self.refusal = "The served model has no mixture-of-experts layers."
-        """Empty if routes can be recorded."""
+        """Empty if experts can be recorded."""
         if self._experts:
             self._try(model)
 
     @contextmanager
-    def recording(self, wanted: bool) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         self._chosen = []
         with ExitStack() as hooks:
-            for module in self._experts if wanted else ():
+            for module in self._experts:
                 hooks.enter_context(module.register_forward_pre_hook(self._note, with_kwargs=True))
             yield
 
-    def routes(self) -> Routes:
+    def chosen(self) -> Experts:
         """Of the latest recording, over all its rows."""
         return torch.stack(self._chosen, dim=1).cpu().numpy()
 
@@ -66,7 +72,7 @@ class ExpertRecorder:
                 return
 
     def _try(self, model: PreTrainedModel) -> None:
-        with self.recording(True):
+        with self.recording():
             model(input_ids=torch.arange(3, device=model.device)[None], use_cache=False)
         shapes = {chosen.shape for chosen in self._chosen}
         if len(shapes) == 1 and len(self._chosen[0]) == 3:

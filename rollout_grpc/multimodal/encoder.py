@@ -18,7 +18,7 @@ _KEPT_BYTES = 1 << 29
 
 
 class _InterceptedError(Exception):
-    """Ends a forward pass at the language model's door."""
+    """Ends a forward pass where it reaches the language model."""
 
 
 class Vision:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from rollout_grpc.core.errors import InvalidRequestError
 
-_KEY_SPACE = 1 << 32
+_IMAGE_KEYS = 1 << 62
+"""The prefix cache's keys from here to twice as much are images', and no token's."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,12 @@ class PlacedImages:
         """The position after the last image."""
         return self.starts[-1] + len(self.images.expansions[-1].token_ids)
 
-    def keys(self, token_ids: Sequence[int]) -> tuple[int, ...]:
-        """For the prefix cache: an image's first token also says which image it is."""
-        keys = list(token_ids[: self.end])
-        for start, expansion in self:
-            identity = expansion.digest * _KEY_SPACE + len(expansion.token_ids)
-            keys[start] += identity * _KEY_SPACE
-        return tuple(keys)
+    def cache_keys(self) -> dict[int, int]:
+        """By position: the prefix cache knows an image's first token by the image."""
+        return {
+            start: _IMAGE_KEYS + (expansion.digest + len(expansion.token_ids)) % _IMAGE_KEYS
+            for start, expansion in self
+        }
 
 
 def expand(

@@ -19,8 +19,8 @@ class AttentionOptions(NamedTuple):
     sinks: torch.Tensor | None = None
 
 
-class StepAttention(ABC):
-    """Attention for one step. The model calls it once per layer, always in the same order."""
+class Attention(ABC):
+    """The model calls it once for each layer, always in the same order."""
 
     @abstractmethod
     def __call__(
@@ -29,18 +29,23 @@ class StepAttention(ABC):
         """Caches the rows' keys and values, then attends. All are `[rows, heads, size]`."""
 
 
-class CachedAttention(StepAttention):
-    def __init__(self, batch: FlatBatch, cache: KVCache) -> None:
+class AttentionBackend(Attention):
+    """Attention over the KV cache. It lives as long as the engine."""
+
+    def prepare(self, batch: FlatBatch, cache: KVCache) -> None:
+        """Begins a step, whose slots are in the table."""
         self.batch = batch
-        self.hooked = False
-        """Modules have hooks in this step, so none may be bypassed."""
         self._layers = iter(cache.layers)
+
+    def finish(self) -> None:
+        """Lets go of the cache, which may be freed before the next step."""
+        self._layers = iter([])
 
     def next_layer(self) -> tuple[torch.Tensor, torch.Tensor]:
         return next(self._layers)
 
 
-class ShapeRecorder(StepAttention):
+class ShapeRecorder(Attention):
     """Learns what the model would put in a cache."""
 
     def __init__(self) -> None:
@@ -60,7 +65,7 @@ def _attention_forward(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    step_attention: StepAttention,
+    step_attention: Attention,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

@@ -16,7 +16,7 @@ from rollout_grpc.scheduling.plan import Span
 class Context:
     """What one sequence's spans are computed under. It is one object for the sequence's life."""
 
-    token_ids: list[int]
+    token_ids: Sequence[int]
     """The whole sequence so far."""
     lora: Lora | None = None
     images: PlacedImages | None = None
@@ -28,18 +28,32 @@ class Context:
     """How many tokens the runner took from an identical sequence, beyond shared slots."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a runner can do, and what that costs. The engine knows nothing else about it."""
+
+    summary: str
+    """For the operator: the operators in use."""
+    bytes_per_token: int
+    """What one cache slot costs."""
+    bytes_per_sequence: int = 0
+    """Convolutional and recurrent state."""
+    shares_prefixes: bool
+    """Sequences can read each other's slots. If not, slots only count the runner's memory."""
+    chunked_prefill: bool
+    fixed_batches: bool = False
+    """A running sequence that sits out a step costs a copy of its cache."""
+    takes_future_tokens: bool
+    """A span may name a token that is still on the device."""
+    batch_invariant: bool
+    """A token's logits are the same bits in every batch."""
+    adapters_batch_invariant: bool
+    """That holds under an adapter too."""
+
+
 class Runner(Protocol):
     @property
-    def summary(self) -> str:
-        """For the operator: the routes in use."""
-
-    @property
-    def batch_invariant(self) -> bool:
-        """Whether a token's logits are the same bits in every batch."""
-
-    @property
-    def bytes_per_token(self) -> int:
-        """What one cache slot costs."""
+    def capabilities(self) -> Capabilities: ...
 
     def allocate(self, slots: int) -> None:
         """Replaces the cache with an empty one, and frees the old one's memory."""
@@ -47,5 +61,13 @@ class Runner(Protocol):
     def forget(self) -> None:
         """Drops what it computed for later sequences to use, since the weights may have changed."""
 
-    def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
-        """Fills the spans' slots. Returns the `[rows, vocabulary]` logits that they ask for."""
+    def forward(
+        self,
+        spans: Sequence[Span],
+        contexts: Sequence[Context],
+        future_tokens: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Fills the spans' slots. Returns the `[rows, vocabulary]` logits that they ask for.
+
+        It need not wait for the device. `future_tokens` are those that the spans name as `~i`.
+        """

@@ -1,47 +1,59 @@
 """The steps that sampling and scoring have in common."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch.nn import functional
 
-from rollout_grpc.core.generation import TopLogprobs
-from rollout_grpc.model.devices import to_device
+from rollout_grpc.model.devices import to_device, to_host
 
 _BLOCK = 256
 
 
-def column(values: Sequence[float], device: torch.device) -> torch.Tensor:
+class Top(NamedTuple):
+    """The most likely tokens at one position, most likely first, less impossible ones."""
+
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+
+
+NO_TOP = Top(np.empty(0, np.int32), np.empty(0, np.float32))
+
+
+class TopRows:
+    """The most likely tokens of some rows, on their way to the host."""
+
+    def __init__(self, rows: list[int], token_ids: torch.Tensor, logprobs: torch.Tensor) -> None:
+        self._rows = rows
+        self._token_ids, self._logprobs = to_host(token_ids.int()), to_host(logprobs)
+
+    def read(self, counts: Sequence[int]) -> Iterator[tuple[int, Top]]:
+        """`counts` is by row. Each is a copy, or one slow reader would hold the whole step's."""
+        token_ids, logprobs = self._token_ids.numpy(), self._logprobs.numpy()
+        for index, possible in enumerate((logprobs > -np.inf).sum(-1).tolist()):
+            row = self._rows[index]
+            count = min(possible, counts[row])
+            yield row, Top(token_ids[index, :count].copy(), logprobs[index, :count].copy())
+
+
+def column(values: ArrayLike, device: torch.device) -> torch.Tensor:
     """One float32 per row."""
     return to_device(np.array(values, np.float32)[:, None], device)
 
 
-def temper(logits: torch.Tensor, temperatures: Sequence[float]) -> list[bool]:
+def temper(logits: torch.Tensor, temperatures: Sequence[float]) -> None:
     """In place, moves each row's highest logit to 0 and divides by the row's temperature.
 
-    Returns which rows are a distribution. The others held NaN or infinity, and are now zero.
+    A row that is no distribution, having held NaN or infinity, now has a sum that is NaN.
     """
-    highest = logits.amax(-1, keepdim=True)
-    logits -= highest
-    if any(temperature != 1 for temperature in temperatures):
-        # Beyond these bounds a quotient would leave float32, and no draw changes any more.
-        logits /= column([min(max(t, 1e-30), 1e30) for t in temperatures], logits.device)
-    finite = highest.isfinite()
-    sound: list[bool] = finite[:, 0].tolist()
-    if not all(sound):
-        logits.masked_fill_(~finite, 0)
-    return sound
-
-
-def possible(token_ids: list[int], logprobs: list[float], count: int) -> TopLogprobs:
-    """The first `count` of a row that is sorted from the most likely, less impossible tokens."""
-    count = min(count, len(logprobs))
-    while count and logprobs[count - 1] == -math.inf:
-        count -= 1
-    return TopLogprobs(tuple(token_ids[:count]), tuple(logprobs[:count]))
+    logits -= logits.amax(-1, keepdim=True)
+    if set(temperatures) != {1}:
+        # Beyond these bounds a quotient would leave float32, and no sample changes any more.
+        logits /= column(np.clip(np.array(temperatures, float), 1e-30, 1e30), logits.device)
 
 
 def in_blocks(weights: torch.Tensor) -> torch.Tensor:
@@ -56,19 +68,24 @@ def row_sums(weights: torch.Tensor) -> torch.Tensor:
     return in_blocks(weights).sum(-1).sum(-1, keepdim=True)
 
 
+def select_rows(tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    """`rows` ascend. If they are all of them, nothing is copied."""
+    if len(rows) == len(tensor):
+        return tensor
+    return tensor[to_device(np.array(rows, np.int64), tensor.device)]
+
+
 def most_likely(
-    scores: torch.Tensor, normaliser: torch.Tensor, counts: Sequence[int]
-) -> list[TopLogprobs]:
-    """Each row's own count of them, since a neighbour's would change its cost and its ties."""
+    scores: torch.Tensor, normaliser: torch.Tensor, counts: Sequence[int], names: Sequence[int]
+) -> Iterator[TopRows]:
+    """Each row's own count of them, since a neighbour's would change its cost and its ties.
+
+    `names` are the numbers that the results give the rows.
+    """
     rows_by_count: dict[int, list[int]] = defaultdict(list)
     for row, count in enumerate(counts):
         if count:
             rows_by_count[min(count, scores.shape[1])].append(row)
-    tops = [TopLogprobs()] * len(counts)
     for count, rows in rows_by_count.items():
-        chosen = slice(None) if len(rows) == len(scores) else to_device(rows, scores.device)
-        best, token_ids = scores[chosen].topk(count)
-        logprobs = best - normaliser[chosen]
-        for row, ids, values in zip(rows, token_ids.tolist(), logprobs.tolist(), strict=True):
-            tops[row] = possible(ids, values, count)
-    return tops
+        best, token_ids = select_rows(scores, rows).topk(count)
+        yield TopRows([names[r] for r in rows], token_ids, best - select_rows(normaliser, rows))

@@ -1,120 +1,141 @@
-"""Draws one token for each row of logits, with its logprob under the distribution it came from."""
+"""Samples a token for each row of logits, with its logprob under the distribution it came from."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from rollout_grpc.core.generation import SamplingParams, TopLogprobs
-from rollout_grpc.model.devices import to_device
-from rollout_grpc.sampling.logits import most_likely, possible, temper
+from rollout_grpc.core.generation import SamplingParams
+from rollout_grpc.model.devices import to_device, to_host
+from rollout_grpc.sampling.logits import Top, TopRows, most_likely, select_rows, temper
+from rollout_grpc.sampling.processors import LogitEdits, LogitsProcessor
 from rollout_grpc.sampling.randomness import choose
 from rollout_grpc.sampling.truncation import shortlist_width, truncate
 
+Mask = NDArray[np.int32]
+"""The tokens that truncation left. Empty for the whole vocabulary."""
+NO_MASK = np.empty(0, np.int32)
 
-class DrawRequest(NamedTuple):
+
+@dataclass(frozen=True, slots=True)
+class SampleSettings:
+    """How one sample's tokens are chosen, and what is reported with them."""
+
     params: SamplingParams
-    dice: tuple[float, float]
-    history: Sequence[int]
-    """The prompt and the output so far, for the penalty."""
+    processors: Sequence[LogitsProcessor] = ()
     top_logprobs: int = 0
     return_mask: bool = False
-    forced: int | None = None
-    """Take this token. Nothing is truncated then, since truncation could rule it out."""
 
 
-class Draw(NamedTuple):
-    token_id: int
-    logprob: float
-    top: TopLogprobs
-    mask: tuple[int, ...]
-    """Empty for the whole vocabulary, and when it was not asked for."""
+class SampledTokens(NamedTuple):
+    """By row. A row whose logits were not finite has a logprob of NaN."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    tops: dict[int, Top]
+    masks: dict[int, Mask]
 
 
-def draw(logits: torch.Tensor, requests: Sequence[DrawRequest]) -> list[Draw | None]:
-    """`None` for a row whose logits are not finite. `logits` is overwritten."""
-    scores = logits.float()
-    vocab_size = scores.shape[1]
-    _penalise(scores, requests)
-    sound = temper(scores, [request.params.temperature or 1 for request in requests])
-    # A row's width follows from its own parameters, so its neighbours cannot change its draw.
-    rows_by_width: dict[int, list[int]] = defaultdict(list)
-    for row, request in enumerate(requests):
-        if sound[row]:
-            width = shortlist_width(request.params, vocab_size) if request.forced is None else 0
-            rows_by_width[width].append(row)
+class Sampling:
+    """One step's sampling. Making it queues the work on the device, and overwrites `logits`.
 
-    draws: list[Draw | None] = [None] * len(requests)
-    while rows_by_width:
-        width = min(rows_by_width)
-        rows = rows_by_width.pop(width)
-        chosen = [requests[row] for row in rows]
-        part = scores if len(rows) == len(scores) else scores[to_device(rows, scores.device)]
-        results = _draw_truncated(part, chosen, width) if width else _draw_whole(part, chosen)
-        for row, result in zip(rows, results, strict=True):
-            draws[row] = result
-            if result is None:
-                rows_by_width[min(vocab_size, 8 * width)].append(row)
-    return draws
+    With `shortlists`, truncation looks at a row's best tokens first, and waits for the device to
+    learn whether it needs more. Without, it sorts the whole vocabulary, and nothing here waits.
+    """
 
+    def __init__(
+        self,
+        logits: torch.Tensor,
+        settings: Sequence[SampleSettings],
+        uniforms: NDArray[np.float32],
+        *,
+        shortlists: bool = True,
+    ) -> None:
+        self._settings, self._device = settings, logits.device
+        self._tops: list[TopRows] = []
+        self._masks: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
+        scores, edits = logits.float(), LogitEdits()
+        self._vocab_size = vocab_size = scores.shape[1]
+        # A row's width follows from its own parameters, so its neighbours cannot change its token.
+        rows_by_width: dict[int, list[int]] = defaultdict(list)
+        for row, each in enumerate(settings):
+            for processor in each.processors:
+                processor.edit(edits, row)
+            width = 0 if row in edits.forced else shortlist_width(each.params, vocab_size)
+            rows_by_width[vocab_size if width and not shortlists else width].append(row)
+        edits.apply(scores)
+        temperatures = [each.params.temperature for each in settings]
+        temper(scores, [temperature or 1 for temperature in temperatures])
+        self._greedy = np.array(temperatures) == 0
+        self._uniforms = to_device(uniforms, self._device)
 
-def _penalise(scores: torch.Tensor, requests: Sequence[DrawRequest]) -> None:
-    penalised = [row for row, r in enumerate(requests) if r.params.repetition_penalty != 1]
-    if not penalised:
-        return
-    histories = [requests[row].history for row in penalised]
-    penalties = [min(max(requests[r].params.repetition_penalty, 1e-30), 1e30) for r in penalised]
-    counts = [len(history) for history in histories]
-    rows = to_device(np.repeat(penalised, counts), scores.device)
-    token_ids = to_device(np.concatenate(histories), scores.device)
-    penalty = to_device(np.repeat(np.array(penalties, np.float32), counts), scores.device)
-    seen = scores[rows, token_ids]
-    scores[rows, token_ids] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        self.token_ids = scores.new_empty(len(scores), dtype=torch.int64)
+        """On the device, for the next step to read."""
+        logprobs = scores.new_empty(len(scores))
+        while rows_by_width:
+            width = min(rows_by_width)
+            rows = sorted(rows_by_width.pop(width))
+            part = select_rows(scores, rows)
+            if not width:
+                tokens, values = self._sample_whole(part, rows, edits.forced)
+            else:
+                tokens, values, cut_short = self._sample_truncated(part, rows, width)
+                if cut_short:
+                    rows_by_width[min(vocab_size, 8 * width)] += cut_short
+            where = slice(None) if len(rows) == len(scores) else to_device(rows, self._device)
+            self.token_ids[where], logprobs[where] = tokens[:, 0], values[:, 0]
+        self._on_host = to_host(self.token_ids), to_host(logprobs)
 
+    def read(self) -> SampledTokens:
+        """Once the device is done. Masks, whose sizes are known only now, cost a second wait."""
+        counts = [each.top_logprobs for each in self._settings] if self._tops else []
+        tops = {row: top for part in self._tops for row, top in part.read(counts)}
+        masks: dict[int, Mask] = {}
+        for rows, shortlists, survivors in self._masks:
+            sizes = [size if size < self._vocab_size else 0 for size in survivors.tolist()]
+            kept = shortlists[:, : max(sizes)].int().cpu().numpy()
+            masks |= {row: kept[index, : sizes[index]].copy() for index, row in enumerate(rows)}
+        token_ids, logprobs = self._on_host
+        return SampledTokens(token_ids.tolist(), logprobs.tolist(), tops, masks)
 
-def _pick(
-    scores: torch.Tensor, requests: Sequence[DrawRequest]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Per row, as columns: the index picked, and the log of the sum of the exponentials."""
-    dice = to_device(np.array([request.dice for request in requests], np.float32), scores.device)
-    picks, totals = choose(scores.exp(), dice)
-    if any(greedy := [request.params.temperature == 0 for request in requests]):
-        picks = torch.where(to_device(greedy, scores.device), scores.argmax(-1), picks)
-    return picks[:, None], totals.log()[:, None]
+    def _pick(self, scores: torch.Tensor, rows: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Per row, as columns: the index picked, and the log of the sum of the exponentials."""
+        picks, totals = choose(scores.exp(), select_rows(self._uniforms, rows))
+        if self._greedy.any():
+            greedy = to_device(self._greedy[rows], self._device)
+            picks = torch.where(greedy, scores.argmax(-1), picks)
+        return picks[:, None], totals.log()[:, None]
 
+    def _sample_whole(
+        self, scores: torch.Tensor, rows: list[int], forced: dict[int, int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        picks, normaliser = self._pick(scores, rows)
+        if forced:
+            given = to_device([[forced.get(row, -1)] for row in rows], self._device)
+            picks = torch.where(given < 0, picks, given)
+        counts = [self._settings[row].top_logprobs for row in rows]
+        self._tops += most_likely(scores, normaliser, counts, rows)
+        return picks, scores.gather(1, picks) - normaliser
 
-def _draw_whole(scores: torch.Tensor, requests: Sequence[DrawRequest]) -> Sequence[Draw | None]:
-    picks, normaliser = _pick(scores, requests)
-    for row, request in enumerate(requests):
-        if request.forced is not None:
-            picks[row] = request.forced
-    logprobs = scores.gather(1, picks) - normaliser
-    tops = most_likely(scores, normaliser, [request.top_logprobs for request in requests])
-    return [
-        Draw(token, logprob, top, ())
-        for (token,), (logprob,), top in zip(picks.tolist(), logprobs.tolist(), tops, strict=True)
-    ]
-
-
-def _draw_truncated(
-    scores: torch.Tensor, requests: Sequence[DrawRequest], width: int
-) -> Sequence[Draw | None]:
-    """`None` for a row that needs a longer shortlist."""
-    best, shortlist = truncate(scores, [request.params for request in requests], width)
-    picks, normaliser = _pick(best, requests)
-    token_ids, logprobs = shortlist.cpu().numpy(), (best - normaliser).cpu().numpy()
-    survivors = (logprobs > -math.inf).sum(-1).tolist()
-    draws: list[Draw | None] = []
-    for row, (request, (pick,)) in enumerate(zip(requests, picks.tolist(), strict=True)):
-        kept, ids, values = survivors[row], token_ids[row], logprobs[row]
-        if kept == width < scores.shape[1]:
-            draws.append(None)
-            continue
-        count = request.top_logprobs
-        top = possible(ids[:count].tolist(), values[:count].tolist(), count)
-        mask = ids[:kept].tolist() if request.return_mask and kept < scores.shape[1] else ()
-        draws.append(Draw(int(ids[pick]), float(values[pick]), top, tuple(mask)))
-    return draws
+    def _sample_truncated(
+        self, scores: torch.Tensor, rows: list[int], width: int
+    ) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
+        """Also gives the rows that need a longer shortlist, whose results here mean nothing."""
+        settings = [self._settings[row] for row in rows]
+        best, shortlists = truncate(scores, [each.params for each in settings], width)
+        picks, normaliser = self._pick(best, rows)
+        logprobs = best - normaliser
+        if count := max(each.top_logprobs for each in settings):
+            self._tops.append(TopRows(rows, shortlists[:, :count], logprobs[:, :count]))
+        if masked := [index for index, each in enumerate(settings) if each.return_mask]:
+            survivors = (select_rows(logprobs, masked) > -math.inf).sum(-1)
+            names = [rows[index] for index in masked]
+            self._masks.append((names, select_rows(shortlists, masked), to_host(survivors)))
+        full = (logprobs[:, -1] > -math.inf).tolist() if width < self._vocab_size else []
+        return shortlists.gather(1, picks), logprobs.gather(1, picks), list(compress(rows, full))

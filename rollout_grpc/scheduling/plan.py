@@ -1,21 +1,51 @@
-"""What the scheduler hands to a runner for one step."""
+"""What the scheduler hands to a runner for one step. It carries only what is new."""
+
+from __future__ import annotations
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-NO_SLOT = -1
+
+class Prefix(NamedTuple):
+    """The start of a sequence that other sequences may share. Equal prefixes have equal slots."""
+
+    some_slots: tuple[int, ...] = ()
+    """A few of its slots, the last included. Sorted by these, sharers become neighbours."""
+    length: int = 0
+
+
+NO_PREFIX = Prefix()
 
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one sequence. It holds until the next step is planned."""
+    """Consecutive tokens of one sequence."""
 
-    token_ids: list[int]
+    row: int
+    """The sequence's row in the slot table, which is its own for as long as it runs."""
     start: int
     """The position of the first token."""
-    slots: "array[int]"
-    """The cache slot of every position, from 0 to the span's end."""
-    writes: list[int]
-    """Per token, the slot to fill, or `NO_SLOT` where another sequence has filled it."""
+    token_ids: array[int]
+    """64 bits each. `~i` stands for token `i` of the step that has not been collected yet."""
+    slots: array[int]
+    """32 bits each: the row's new entries, up to the span's end. Each token has one, and so has
+    each earlier position that the sequence has just found in the prefix cache."""
+    writes: int
+    """How many of the last tokens fill their slots. Another sequence has filled the others'."""
     logits: int
     """How many of the last tokens need logits."""
+    prefix: Prefix = NO_PREFIX
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @classmethod
+    def of(
+        cls, token_ids: Iterable[int], slots: Iterable[int], *, row: int = 0, start: int = 0
+    ) -> Span:
+        """For a check that has no scheduler. Every token fills its slot, and needs logits."""
+        tokens = array("q", token_ids)
+        return cls(row, start, tokens, array("i", slots), len(tokens), len(tokens))

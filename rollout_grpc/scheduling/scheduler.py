@@ -1,15 +1,29 @@
-"""First come, first served, with chunked prefill, shared prefixes and preemption."""
+"""Admits sequences in order of arrival, and shares each step among those that run."""
 
+from __future__ import annotations
+
+import itertools
+from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Generic, TypeVar
 
-from rollout_grpc.scheduling.plan import NO_SLOT, Span
+from rollout_grpc.scheduling.cache_manager import CacheManager
+from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.sequence import Sequence
-from rollout_grpc.scheduling.slots import SlotPool
 
 S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    sequences: int
+    step_tokens: int
+    step_logits: int
+    chunked_prefill: bool = True
+    """Without it a prompt is planned whole, even if it has more than `step_tokens`."""
 
 
 @dataclass(slots=True)
@@ -17,95 +31,86 @@ class _Budget:
     tokens: int
     logits: int
 
+    def add(self, tokens: int, logits: int) -> None:
+        self.tokens += tokens
+        self.logits += logits
+
 
 class Scheduler(Generic[S]):
-    """Plans steps. Every sequence given to it must fit in the pool by itself.
+    """Plans steps. Every sequence given to it must fit in the cache by itself.
 
-    A slot enters the prefix index when it is planned, before it is filled. That is how calls
-    that arrive together share a prefix, and it means that a plan must either run in full or be
-    followed by `reset`.
+    A prompt enters the prefix cache when it is planned, before it is computed. That is how calls
+    that arrive together share it, and it means that a plan must either run in full or be followed
+    by `reset`. A step may be planned while the one before it has not given its results.
 
-    Without `share_prefixes`, every sequence has slots of its own. A prompt is then planned whole,
-    and in one step with the identical prompts behind it, so that a runner can read it once.
+    Planning takes time for each running sequence, and none for those that wait.
     """
 
-    def __init__(
-        self,
-        pool: SlotPool,
-        *,
-        max_sequences: int,
-        max_step_tokens: int,
-        max_step_logits: int,
-        share_prefixes: bool = True,
-        on_reset: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.pool = pool
-        self.running: list[S] = []
+    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+        self.cache, self.limits = cache, limits
+        self.running: dict[S, None] = {}
         self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.parked: dict[S, None] = {}
+        """They wait too, but are held, so that planning need not look at them."""
         self.preemptions = 0
-        """How often a full cache has sent a sequence back to wait."""
-        self._max_sequences = max_sequences
-        self._max_step_tokens = max_step_tokens
-        self._max_step_logits = max_step_logits
-        self._share_prefixes, self._on_reset = share_prefixes, on_reset
+        """How often a lack of room has sent a sequence back to wait."""
+        self._arrivals = itertools.count()
+        self._free_rows: list[int] = []
 
     def __iter__(self) -> Iterator[S]:
-        return iter([*self.running, *self.waiting])
+        return iter([*self.running, *self.waiting, *self.parked])
 
-    def add(self, sequence: S) -> None:
-        self.waiting[sequence] = None
+    def __contains__(self, sequence: S) -> bool:
+        return sequence in self.running or sequence in self.waiting or sequence in self.parked
+
+    def add(self, sequence: S, *, held: bool = False) -> None:
+        sequence.arrival, sequence.held = next(self._arrivals), held
+        (self.parked if held else self.waiting)[sequence] = None
 
     def remove(self, sequence: S) -> None:
         """Frees whatever the sequence holds. One that has already left is left alone."""
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        elif sequence in self.running:
-            self.running.remove(sequence)
-            self._release(sequence)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._free_rows.append(sequence.row)
+            self.cache.release(sequence)
+        else:
+            self.waiting.pop(sequence, None)
+            self.parked.pop(sequence, None)
 
-    def plan(self, may_run: Callable[[S], bool] = lambda _: True) -> dict[S, Span]:
-        """The next step. A span may read slots that an earlier span of the same step fills.
+    def preempt(self, sequence: S) -> None:
+        """Takes a sequence's slots, and puts it first in the queue."""
+        self.remove(sequence)
+        if sequence.held:
+            self.parked[sequence] = None
+        else:
+            self.waiting[sequence] = None
+            self.waiting.move_to_end(sequence, last=False)
 
-        A sequence that may not run keeps its place, and holds up nobody.
-        """
-        plan: dict[S, Span] = {}
-        budget = _Budget(self._max_step_tokens, self._max_step_logits)
-        # Preemption shortens the list from its end, where nothing is planned yet.
-        for sequence in filter(may_run, self.running):
-            count = self._next_count(sequence, budget)
-            while self.pool.available < count and self.running[-1] is not sequence:
-                self.preempt(self.running[-1])
-                self.preemptions += 1
-            if count := min(count, self.pool.available):
-                plan[sequence] = self._extend(sequence, count, budget)
-
-        latest: list[int] = []
-        for sequence in filter(may_run, list(self.waiting)):
-            if not self._share_prefixes and sequence.token_ids == latest:
-                budget.tokens += len(latest)
-            if not (budget.tokens and budget.logits and self._admit(sequence)):
-                break
-            plan[sequence] = self._extend(sequence, self._next_count(sequence, budget), budget)
-            latest = sequence.token_ids
-        return plan
+    def review(self, sequences: Iterable[S], may_run: Callable[[S], bool]) -> None:
+        """Holds those that may not run, and lets the others go on from their place in the queue."""
+        freed = []
+        for sequence in sequences:
+            sequence.held = not may_run(sequence)
+            if sequence.held and sequence in self.waiting:
+                self.parked[sequence] = self.waiting.pop(sequence)
+            elif not sequence.held and sequence in self.parked:
+                del self.parked[sequence]
+                freed.append(sequence)
+        if freed:
+            queue = sorted([*self.waiting, *freed], key=attrgetter("arrival"))
+            self.waiting = OrderedDict.fromkeys(queue)
 
     def reset(self, namespace: str | None = None, *, keep_started: bool = False) -> None:
         """Declares the cache out of date, or one namespace of it.
 
         Its sequences compute theirs again, unless they keep it.
         """
-        self._on_reset()
-        if namespace is None:
-            self.pool.forget()
-        else:
-            self.pool.retire(namespace)
-        for sequence in self.running[::-1]:
-            if namespace not in (None, sequence.namespace):
-                continue
-            if keep_started and sequence.started:
+        self.cache.drop(namespace)
+        for sequence in list(reversed(self.running)):
+            if namespace in (None, sequence.namespace):
                 sequence.stale = True
-            else:
-                self.preempt(sequence)
+                if not (keep_started and sequence.started):
+                    self.preempt(sequence)
 
     def isolate(self, sequence: S) -> bool:
         """For a sequence whose logits are not finite. Returns whether it gets another try.
@@ -113,59 +118,175 @@ class Scheduler(Generic[S]):
         Attention multiplies hidden values by zero, so an overflow can spoil the slots of earlier
         tokens too. They may be this sequence's, or another's that it has shared.
         """
-        if sequence.isolated or not self._share_prefixes:
+        if sequence.isolated or not self.cache.share_prefixes:
             return False
-        self.pool.retire(sequence.namespace)
-        self.preempt(sequence)
         sequence.isolated = True
+        self.cache.drop(sequence.namespace)
+        self.preempt(sequence)
         return True
 
-    def preempt(self, sequence: S) -> None:
-        """Takes a sequence's slots, and puts it first in the queue."""
-        self.remove(sequence)
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+    def unfinished_prefills(self) -> list[S]:
+        """Those that would lose work in a `reset`."""
+        prefills = [s for s in self.running if s.computed < s.prefill_end]
+        begun = {s.group for s in prefills if s.computed}
+        return [s for s in prefills if s.group in begun]
 
-    def _admit(self, sequence: S) -> bool:
-        if len(self.running) >= self._max_sequences:
-            return False
-        root = self.pool.root(sequence.namespace)
-        if not sequence.isolated:
-            sequence.slots.extend(self.pool.share(root, sequence.keys(0, sequence.logits_from)))
-        # Without room for everyone's next token, it would be preempted at once.
-        promised = sum(other.uncomputed + 1 for other in self.running)
-        if self.pool.available < promised + sequence.uncomputed:
-            self._release(sequence)
-            return False
-        if not sequence.started:
-            sequence.cached_tokens = len(sequence.slots)
-        del self.waiting[sequence]
-        self.running.append(sequence)
-        return True
+    def plan(self) -> dict[S, Span]:
+        """The next step. A span may read slots that an earlier span of the same step fills.
 
-    def _next_count(self, sequence: S, budget: _Budget) -> int:
-        before_logits = sequence.logits_from - len(sequence.slots)
-        count = min(sequence.uncomputed, before_logits + budget.logits)
-        return count if budget.tokens and not self._share_prefixes else min(count, budget.tokens)
+        Decoding comes first, but leaves prompts and scoring a quarter of the step if there are any.
+        """
+        decodes, prefills = self._admit()
+        limits, plan = self.limits, dict[S, Span]()
+        spare = _Budget(0, 0)
+        if prefills:
+            spare = _Budget(limits.step_tokens // 4, min(len(prefills), limits.step_logits // 4))
+        budget = _Budget(limits.step_tokens - spare.tokens, limits.step_logits - spare.logits)
+        self._plan_decodes(decodes, budget, plan)
+        if prefills:
+            budget.add(spare.tokens, spare.logits)
+            self._plan_prefills(prefills, budget, plan)
+        for sequence in [s for s in decodes if s.draft]:
+            self._plan_draft(sequence, plan[sequence], budget)
+        return plan
 
-    def _extend(self, sequence: S, count: int, budget: _Budget) -> Span:
-        slots, start = sequence.slots, len(sequence.slots)
-        token_ids = sequence.token_ids[start : start + count]
-        keys, root = sequence.keys(start, start + count), self.pool.root(sequence.namespace)
-        shared = self._share_prefixes and not (sequence.stale or sequence.isolated)
-        if shared:
-            # A cached token whose logits are wanted is computed again, but stored only once.
-            slots.extend(self.pool.share(slots[-1] if slots else root, keys))
-        writes = [NO_SLOT] * (len(slots) - start)
-        for key in keys[len(writes) :]:
-            edge = (slots[-1] if slots else root, key) if shared else None
-            slots.append(self.pool.allocate(edge))
-            writes.append(slots[-1])
-        logits = max(0, len(slots) - sequence.logits_from)
-        budget.tokens = max(0, budget.tokens - count)
-        budget.logits -= logits
-        return Span(token_ids, start, slots, writes, logits)
+    # Admission
 
-    def _release(self, sequence: S) -> None:
-        self.pool.release(sequence.slots)
-        sequence.release()
+    def _admit(self) -> tuple[list[S], list[S]]:
+        """Fills the batch. The cache then has room for all that its decodes and prefills lack."""
+        decodes, prefills = self._runnable()
+        if self._lacking(decodes, prefills) > self.cache.available:
+            while self._lacking(decodes, prefills) > self.cache.available:
+                self._make_room(self._last_held() or next(reversed(self.running)))
+                decodes, prefills = self._runnable()
+            # Nobody comes in now. A preempted sequence may still await its last token.
+            return decodes, prefills
+        # Without room for everyone's next token too, a newcomer would be preempted at once.
+        promised = self._lacking(decodes, prefills) + len(decodes) + len(prefills)
+        while self.waiting:
+            sequence, lacking = next(iter(self.waiting)), None
+            if len(self.running) < self.limits.sequences:
+                lacking = self._start(sequence, prefills[-1] if prefills else None, promised)
+            if lacking is not None:
+                prefills.append(sequence)
+                promised += lacking + 1
+            elif held := self._last_held():
+                self._make_room(held)
+            else:
+                break
+        return decodes, prefills
+
+    def _runnable(self) -> tuple[list[S], list[S]]:
+        ready = [s for s in self.running if s.computed < len(s.token_ids) and not s.held]
+        if not (prefills := [s for s in ready if s.computed < s.prefill_end]):
+            return ready, prefills
+        for sequence in prefills:
+            self.cache.reuse(sequence)
+        return [s for s in ready if s.computed >= s.prefill_end], prefills
+
+    def _lacking(self, decodes: list[S], prefills: list[S]) -> int:
+        once = {s.group if self.cache.shares(s) else s: s for s in prefills}
+        return len(decodes) + sum(s.prefill_end - len(s.slots) for s in once.values())
+
+    def _start(self, sequence: S, previous: S | None, promised: int) -> int | None:
+        """Moves a sequence into the batch if it fits, and then says how many slots it lacks."""
+        sequence.prefill_end = len(sequence.token_ids)
+        self.cache.reuse(sequence)
+        lacking = sequence.prefill_end - len(sequence.slots)
+        if previous and self._are_twins(previous, sequence):
+            sequence.group = previous.group
+            lacking = 0 if self.cache.shares(sequence) else lacking
+        if promised + lacking > self.cache.available:
+            self.cache.release(sequence)
+            return None
+        sequence.row = self._free_rows.pop() if self._free_rows else len(self.running)
+        self.running[sequence] = self.waiting.pop(sequence)
+        return lacking
+
+    def _are_twins(self, first: S, second: S) -> bool:
+        """Whether they want the logits of the same one token, and can share the work for it."""
+        return (
+            first.logits_from == second.logits_from == len(first.token_ids) - 1
+            and first.token_ids == second.token_ids
+            and (first.namespace, first.cache_keys) == (second.namespace, second.cache_keys)
+            and not (first.stale or first.isolated or second.isolated)
+            and first.node is second.node
+        )
+
+    def _last_held(self) -> S | None:
+        return next((sequence for sequence in reversed(self.running) if sequence.held), None)
+
+    def _make_room(self, victim: S) -> None:
+        self.preempt(victim)
+        self.preemptions += 1
+
+    # Sharing a step
+
+    def _plan_decodes(self, decodes: list[S], budget: _Budget, plan: dict[S, Span]) -> None:
+        del decodes[min(budget.tokens, budget.logits) :]
+        budget.add(-len(decodes), -len(decodes))
+        slots = self.cache.allocate(len(decodes))
+        for index, s in enumerate(decodes):
+            start, slot = s.computed, slots[index : index + 1]
+            s.slots += slot
+            s.computed = start + 1
+            plan[s] = Span(s.row, start, s.token_ids[start:], slot, 1, 1, s.prefix)
+
+    def _plan_prefills(self, prefills: list[S], budget: _Budget, plan: dict[S, Span]) -> None:
+        """The oldest gets half of the budget or more, and the shortest get the rest."""
+        leaders: dict[Hashable, S] = {}
+        followers = [
+            (s, leader)
+            for s in prefills
+            if (leader := leaders.setdefault(self.cache.next_work(s), s)) is not s
+        ]
+        oldest, *others = leaders.values()
+        tokens = min(_remaining(oldest), (budget.tokens + 1) // 2)
+        wanted = oldest.computed + tokens - max(oldest.computed, oldest.logits_from)
+        logits = max(0, min(wanted, oldest.max_logits, (budget.logits + 1) // 2))
+        budget.add(-tokens, -logits)
+        for sequence in sorted(others, key=_remaining):
+            self._plan_chunk(sequence, budget, plan)
+        budget.add(tokens, logits)
+        self._plan_chunk(oldest, budget, plan)
+        for sequence, leader in followers:
+            if self.cache.share_prefixes:
+                self._plan_chunk(sequence, budget, plan)
+            elif budget.logits and not _remaining(leader):
+                # In the step that ends the leader's prefill, a runner can give it a copy for free.
+                self._plan_chunk(sequence, _Budget(_remaining(sequence), 1), plan)
+                budget.logits -= 1
+
+    def _plan_chunk(self, sequence: S, budget: _Budget, plan: dict[S, Span]) -> None:
+        if not budget.tokens:
+            return
+        self.cache.reuse(sequence)
+        start = sequence.computed
+        first_logits = max(start, sequence.logits_from)
+        stop = min(sequence.prefill_end, first_logits + min(budget.logits, sequence.max_logits))
+        if self.limits.chunked_prefill:
+            stop = min(stop, start + budget.tokens)
+        if stop == start:
+            return
+        writes, logits = self.cache.extend(sequence, stop), max(0, stop - first_logits)
+        tokens, slots = sequence.token_ids[start:stop], sequence.slots[sequence.in_table : stop]
+        plan[sequence] = Span(sequence.row, start, tokens, slots, writes, logits, sequence.prefix)
+        sequence.computed = sequence.in_table = stop
+        budget.add(-min(budget.tokens, stop - start), -logits)
+
+    def _plan_draft(self, sequence: S, span: Span, budget: _Budget) -> None:
+        """A draft gets what the step has left, and gives its slots back if it is wrong."""
+        room = min(self.cache.available, sequence.max_length - sequence.computed - 1)
+        count = max(0, min(len(sequence.draft), budget.tokens, budget.logits, room))
+        slots = self.cache.allocate(count)
+        span.token_ids += array("q", sequence.draft[:count])
+        span.slots += slots
+        span.writes = span.logits = 1 + count
+        sequence.slots += slots
+        sequence.computed += count
+        sequence.draft = []
+        budget.add(-count, -count)
+
+
+def _remaining(sequence: Sequence) -> int:
+    return sequence.prefill_end - sequence.computed

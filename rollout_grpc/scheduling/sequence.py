@@ -1,7 +1,14 @@
 """A request as the scheduler sees it."""
 
+from __future__ import annotations
+
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from rollout_grpc.scheduling.plan import NO_PREFIX
+from rollout_grpc.scheduling.prefix_cache import Node
+
+NO_ROW = -1
 
 
 class Sequence:
@@ -12,39 +19,61 @@ class Sequence:
         token_ids: Iterable[int],
         logits_from: int,
         namespace: str = "",
-        prompt_keys: tuple[int, ...] = (),
+        cache_keys: Mapping[int, int] | None = None,
     ) -> None:
-        self.token_ids = list(token_ids)
+        self.token_ids = array("q", token_ids)
         self.logits_from = logits_from
-        """The first position whose logits are still wanted. The owner moves it on."""
+        """The first position that has not given its result. The owner moves it on."""
+        self.max_logits = len(self.token_ids)
+        """The most positions that may give results in one step of a prefill."""
+        self.draft: list[int] = []
+        """Guesses at the next tokens, which the owner may give. The next step runs them too."""
+        self.max_length = len(self.token_ids)
+        """No draft takes it beyond so many tokens."""
         self.namespace = namespace
         """It shares a prefix only with sequences of the same namespace."""
-        self.slots = array("i")
-        """One for each token that is computed, or planned for this step."""
-        self.cached_tokens = 0
-        """How many tokens it found in the cache before its first result."""
-        self.stale = False
-        """Its cache dates from before a commit, so it shares none of it."""
+        self.cache_keys = cache_keys or {}
+        """By position, what the prefix cache knows a token by, where that is not its id."""
+        self._first_logits = logits_from
+
+        # The scheduler writes the rest.
+        self.arrival = 0
+        self.held = False
+        """It keeps its place and its cache, but does not run."""
         self.isolated = False
         """It neither reads another sequence's slots nor offers its own."""
-        self._first_logits = logits_from
-        self._prompt_keys = prompt_keys
+        self.cached_tokens = 0
+        """How many tokens it found in the cache before its first result."""
+        self.release()
+
+    def release(self) -> None:
+        """Forgets what was computed for it. Its row and its slots have been taken back."""
+        self.row = NO_ROW
+        self.slots = array("i")
+        self.computed = 0
+        """How many tokens are computed, or planned."""
+        self.in_table = 0
+        """During a prefill, how many of its slots the slot table has been given."""
+        self.prefill_end = len(self.token_ids)
+        self.group = object()
+        """One object for the sequences that were admitted together with the same tokens."""
+        self.node: Node | None = None
+        self.shared = 0
+        """How many of its first slots belong to the prefix cache. They end at `node`."""
+        self.prefix = NO_PREFIX
+        self.stale = False
+        """Its cache dates from before a commit, so it shares no more of it."""
+        if not self.started:
+            self.cached_tokens = 0
 
     @property
     def started(self) -> bool:
         """Whether it has given a result."""
         return self.logits_from > self._first_logits
 
-    @property
-    def uncomputed(self) -> int:
-        return len(self.token_ids) - len(self.slots)
-
-    def release(self) -> None:
-        """Forgets what was computed for it. The pool has its slots back."""
-        del self.slots[:]
-        self.stale = False
-
-    def keys(self, start: int, stop: int) -> list[int]:
-        """What the cache knows these tokens by: their ids, unless the prompt came with keys."""
-        keyed = self._prompt_keys[start:stop]
-        return [*keyed, *self.token_ids[start + len(keyed) : stop]]
+    def keys(self, start: int, stop: int) -> array[int]:
+        keys = self.token_ids[start:stop]
+        for position, key in self.cache_keys.items():
+            if start <= position < stop:
+                keys[position - start] = key
+        return keys

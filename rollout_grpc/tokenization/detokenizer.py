@@ -9,6 +9,7 @@ _CHARACTER_TOKENS = 4
 """A character has at most so many bytes, and a token at least one."""
 _MAX_PENDING_TOKENS = 2 * _CHARACTER_TOKENS
 _MAX_CONTEXT_TOKENS = 64
+_RUN_TOKENS = 64
 
 
 class Context(NamedTuple):
@@ -26,6 +27,8 @@ class Vocabulary:
     decode: Callable[[list[int]], str]
     has_text: Callable[[int], bool]
     """False for special tokens and for ids beyond the tokenizer's, which `decode` leaves out."""
+    byte_fallback: bool = True
+    """It may be of the kind that spoils a whole run of byte tokens for one stray byte."""
 
     def context(self, token_ids: Sequence[int]) -> Context:
         """As much of their end as the text of the next tokens depends on."""
@@ -66,8 +69,7 @@ class Detokenizer:
         """Returns whether a stop string has appeared. The text then ends before it."""
         if not self._vocabulary.has_text(token):
             return False
-        settled = self._settle(token)
-        text = self._held + settled
+        text = self._held + self._settle([token])
         if self._stop:
             searched = text + self._incomplete.rstrip(_INCOMPLETE)
             if found := [at for stop in self._stop if (at := searched.find(stop)) >= 0]:
@@ -78,16 +80,31 @@ class Detokenizer:
         self._held = text[cut:]
         return False
 
+    def extend(self, token_ids: Sequence[int]) -> None:
+        """Like `add` for each, but several times faster. None of them may end a stop string."""
+        vocabulary, tokens = self._vocabulary, list(filter(self._vocabulary.has_text, token_ids))
+        for start in range(0, len(tokens), _RUN_TOKENS):
+            run = tokens[start : start + _RUN_TOKENS]
+            if self._stop or (vocabulary.byte_fallback and self._has_stray_bytes(run)):
+                for token in run:
+                    self.add(token)
+            else:
+                self._ready.append(self._settle(run))
+
     def take(self, *, last: bool) -> str:
         """The text since the previous call."""
         text = "".join(self._ready)
         self._ready.clear()
         return text + self._held + self._incomplete if last else text
 
-    def _settle(self, token: int) -> str:
+    def _has_stray_bytes(self, run: list[int]) -> bool:
+        window = [*self._context.token_ids, *self._pending, *run]
+        return len(run) > 1 and _INCOMPLETE in self._vocabulary.decode(window)
+
+    def _settle(self, tokens: list[int]) -> str:
         """The new text that no later token can change."""
         decode, pending, known = self._vocabulary.decode, self._pending, self._context.text
-        pending.append(token)
+        pending += tokens
         window = [*self._context.token_ids, *pending]
         text = decode(window)
         if text.startswith(known):

@@ -1,7 +1,7 @@
 """Prompts to tokens, and sampled tokens back to text."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -45,7 +45,8 @@ class TextCodec:
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             return Vocabulary(
                 backend.decode,
-                lambda token: token not in special and backend.id_to_token(token) is not None,
+                cache(lambda t: t not in special and backend.id_to_token(t) is not None),
+                byte_fallback=backend.token_to_id("<0x80>") is not None,
             )
         decode: Any = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         known = set(tokenizer.get_vocab().values()) - {*special, *tokenizer.all_special_ids}

@@ -25,9 +25,9 @@ def test_without_a_compiler_only_speed_is_lost(folder, old, monkeypatch):
     assert call.logprobs == pytest.approx(oracle_logprobs(old, [1, 2, 3], call.token_ids), abs=1e-4)
 
 
-def test_a_tuned_route_that_is_wrong_is_dropped_at_start_up(old, tmp_path, monkeypatch):
+def test_a_tuned_operator_that_is_wrong_is_dropped_at_start_up(old, tmp_path, monkeypatch):
     model = tiny_model(hidden_act="relu")
-    monkeypatch.setattr("rollout_grpc.ops.cpu.tuning.can_fuse", lambda decoder, _: True)
+    monkeypatch.setattr("rollout_grpc.ops.cpu.operators.can_fuse", lambda decoder, _: True)
     engine = SteppedEngine(save_checkpoint(model, tmp_path))
     assert any("do not reproduce" in line for line in engine.lines)
     call = engine.generate([1, 2], max_tokens=8)

@@ -1,6 +1,3 @@
-import asyncio
-import time
-
 import pytest
 
 from rollout_grpc.core.control import SleepLevel
@@ -11,9 +8,7 @@ from rollout_grpc.core.errors import (
     PreconditionError,
 )
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption
-from rollout_grpc.core.scoring import Scores
 from rollout_grpc.core.weights import InFlight
-from rollout_grpc.engine.output_queue import CAPACITY, OutputQueue
 from rollout_grpc.engine.queueing import QueueLimit
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
@@ -67,7 +62,7 @@ def test_an_abort_ends_the_named_calls_with_what_they_have(folder, old):
     assert isinstance(scoring.results[0], ConflictError)
     assert not other.results
     assert done(engine, engine.engine.abort(None)) == 1
-    assert engine.scheduler.pool.used == 0
+    assert engine.scheduler.cache.used == 0
 
 
 def test_a_sample_sleeps_and_goes_on_unchanged(engine, new):
@@ -75,7 +70,7 @@ def test_a_sample_sleeps_and_goes_on_unchanged(engine, new):
     call = engine.start(PROMPT, max_tokens=12, seed=3)
     engine.step(5)
     done(engine, engine.engine.sleep(SleepLevel.CACHE))
-    assert (engine.finish(), engine.scheduler.pool.used) == (0, 0)
+    assert (engine.finish(), engine.scheduler.cache.used) == (0, 0)
     with pytest.raises(PreconditionError, match="drained"):
         done(engine, engine.commit(new, InFlight.DRAIN))
     done(engine, engine.engine.wake())
@@ -99,10 +94,10 @@ def test_a_caller_that_does_not_read_gives_up_its_room_and_loses_nothing(folder,
     engine = SteppedEngine(folder, max_sequences=1)
     slow = engine.start(PROMPT, max_tokens=10, stream=True)
     engine.step(2)
-    slow.full_since = time.monotonic()
+    engine.stop_reading(slow)
     assert len(engine.generate([1, 2], max_tokens=5).token_ids) == 5
-    assert (len(slow.token_ids), engine.scheduler.pool.used) == (2, 0)
-    slow.full_since = None
+    assert (len(slow.token_ids), engine.scheduler.cache.used) == (2, 0)
+    engine.catch_up(slow)
     engine.finish()
     assert len(slow.token_ids) == 10
     assert is_right(slow, old)
@@ -111,7 +106,7 @@ def test_a_caller_that_does_not_read_gives_up_its_room_and_loses_nothing(folder,
 def test_a_caller_that_does_not_read_cannot_hold_up_a_drain(engine, new):
     slow = engine.start(PROMPT, max_tokens=10, stream=True)
     engine.step(2)
-    slow.full_since = time.monotonic() - 60
+    engine.stop_reading(slow, seconds_ago=60)
     assert done(engine, engine.commit(new, InFlight.DRAIN))[0] == 1
     assert isinstance(slow.results[-1], DeadlineExceededError)
 
@@ -161,21 +156,6 @@ def test_the_queue_takes_any_request_while_it_has_room_at_all():
         pass
 
 
-def test_a_caller_falls_behind_when_its_mailbox_fills_and_not_when_it_last_read():
-    async def check():
-        mailbox = OutputQueue(lambda: None)
-        await asyncio.sleep(0.02)
-        before = time.monotonic()
-        mailbox.deliver(Scores((), 0), CAPACITY)
-        since = mailbox.full_since
-        mailbox.deliver(Scores((), 0))
-        assert mailbox.full_since == since >= before
-        await mailbox.receive()
-        assert mailbox.full_since is None
-
-    asyncio.run(check())
-
-
 @pytest.mark.parametrize(
     "room", [{"kv_cache_tokens": 512, "max_sequences": 8}, {"max_sequences": 1}], ids=str
 )
@@ -184,10 +164,10 @@ def test_a_call_that_an_update_waits_for_gets_its_room_back(room, folder, old, n
     tokens = [7 * i % 300 for i in range(400)]
     scoring = engine.start_scoring(tokens)
     engine.step()
-    scoring.full_since = time.monotonic()
+    engine.stop_reading(scoring)
     sample = engine.start([11 * i % 297 + 3 for i in range(400)], max_tokens=2)
     engine.step()
-    scoring.full_since = None
+    engine.catch_up(scoring)
     commit = engine.commit(new)
     engine.finish()
     assert commit.done()

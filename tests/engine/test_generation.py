@@ -14,7 +14,7 @@ PROMPT = list(range(20, 84))
 def test_calls_that_arrive_together_compute_their_prompt_once(engine):
     calls = [engine.start(PROMPT, max_tokens=4, seed=seed) for seed in range(8)]
     engine.step()
-    assert engine.scheduler.pool.used == len(PROMPT)
+    assert engine.scheduler.cache.used == len(PROMPT)
     assert engine.finish() == 3
     assert [call.cached_prompt_tokens for call in calls] == [0] + [len(PROMPT) - 1] * 7
 
@@ -68,7 +68,7 @@ def test_cancelled_calls_leave_at_the_next_step_and_change_no_survivor(folder):
     assert list(engine.scheduler) == survivor.jobs
     engine.finish()
     assert survivor.token_ids == alone.token_ids
-    assert engine.scheduler.pool.used == 0
+    assert engine.scheduler.cache.used == 0
 
 
 def test_a_sample_ends_at_the_end_of_the_context(folder):
@@ -122,7 +122,7 @@ def test_logits_that_turn_nan_fail_their_request_alone(portable, tmp_path):
     for call in calls:
         right = oracle_logprobs(model, call.prompt, call.token_ids)
         assert call.logprobs == pytest.approx(right, abs=1e-4)
-    assert engine.scheduler.pool.used == 0
+    assert engine.scheduler.cache.used == 0
 
 
 def test_a_step_that_raises_fails_only_the_request_that_causes_it(engine, old):

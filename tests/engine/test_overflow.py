@@ -43,4 +43,4 @@ def test_only_the_prompt_that_overflows_fails(model, tmp_path, order, kind):
         logprobs = [position.logprob for position in healthy.positions]
     assert [type(result) for result in failing.results] == [ServerError]
     assert logprobs == pytest.approx(oracle_logprobs(model, [*START, 10], tokens), abs=0.05)
-    assert engine.scheduler.pool.used == 0
+    assert engine.scheduler.cache.used == 0

@@ -46,7 +46,7 @@ def check_batches(model, folder, **options):
         right = _sampled_logprobs(model, call.prompt, call.token_ids)
         _compare(model, "sampled", call.logprobs, right)
         if call.routed_experts and rotary_threshold(model.config) is None:
-            _compare_routes(model, call)
+            _compare_experts(model, call)
     right = oracle_logprobs(model, stem[:5], stem[5:])
     _compare(model, "scored", [position.logprob for position in scored.positions], right)
     return engine.parts
@@ -95,12 +95,12 @@ def _sampled_logprobs(model, prompt, completion):
     return logprobs
 
 
-def _compare_routes(model, call):
+def _compare_experts(model, call):
     recorder = ExpertRecorder(model)
-    with torch.no_grad(), recorder.recording(True):
+    with torch.no_grad(), recorder.recording():
         model(torch.tensor([call.prompt + call.token_ids[:-1]]), use_cache=False)
     served, right = (
-        np.sort(routes).tolist() for routes in (call.routed_experts, recorder.routes())
+        np.sort(routes).tolist() for routes in (call.routed_experts, recorder.chosen())
     )
     assert served == right, "The routed experts are not those of the forward pass."
 

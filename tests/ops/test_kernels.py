@@ -1,21 +1,20 @@
-"""The C kernels and the portable routes, against the definitions in float64."""
+"""The C kernels and the portable operators, against the definitions in float64."""
 
 import random
-from array import array
 from functools import partial
 
 import pytest
 import torch
 
 from rollout_grpc.ops.attention import AttentionOptions
-from rollout_grpc.ops.batch import FlatBatch
+from rollout_grpc.ops.batch import NO_SLOT, FlatBatch
 from rollout_grpc.ops.cpu.attention import KernelAttention
 from rollout_grpc.ops.cpu.build import load_kernels
 from rollout_grpc.ops.cpu.linear import kernel_linear
-from rollout_grpc.ops.cpu.products import torch_routes
+from rollout_grpc.ops.cpu.matmul import torch_matmuls
 from rollout_grpc.ops.kv_cache import KVCache, LayerShape
 from rollout_grpc.ops.portable.attention import PortableAttention
-from rollout_grpc.scheduling.plan import NO_SLOT, Span
+from rollout_grpc.scheduling.plan import Span
 
 CPU = torch.device("cpu")
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
@@ -45,8 +44,8 @@ def test_products_are_right_and_the_same_bits_in_any_batch(target, dtype, thread
         bias = torch.randn(len(weight)).to(dtype) if case % 2 else None
         right = x.double() @ weight.double().T + (0 if bias is None else bias.double())
         threads(1)
-        for route in (native, *torch_routes(dtype).values()):
-            assert (route(x, weight, bias) - right).abs().max() < TOLERANCE[dtype]
+        for matmul in (native, *torch_matmuls(dtype).values()):
+            assert (matmul(x, weight, bias) - right).abs().max() < TOLERANCE[dtype]
         alone = torch.cat([native(row[None], weight, bias) for row in x])
         threads(3)
         assert native(x, weight, bias).equal(alone)
@@ -67,11 +66,11 @@ def attend_by_definition(query, keys, values, options):
 def random_spans(rng):
     free = rng.sample(range(600), 600)
     stem, spans = [free.pop() for _ in range(50)], []
-    for _ in range(rng.randint(1, 8)):
+    for row in rng.sample(range(12), rng.randint(1, 8)):
         fresh = [free.pop() for _ in range(rng.choice([1, 1, 1, 2, 23]))]
         cached = stem[: rng.randint(0, 50)] + [free.pop() for _ in range(rng.choice([0, 11]))]
-        writes = [NO_SLOT if rng.random() < 0.1 else slot for slot in fresh]
-        spans.append(Span([0] * len(fresh), len(cached), array("i", cached + fresh), writes, 0))
+        spans.append(Span.of([0] * len(fresh), cached + fresh, row=row, start=len(cached)))
+        spans[-1].writes -= rng.random() < 0.2
     return spans
 
 
@@ -85,6 +84,7 @@ def test_attention_over_scattered_and_shared_slots_is_right(target, dtype, threa
         sinks = rng.choice([None, torch.randn(heads).to(dtype)])
         options = AttentionOptions(0.2, rng.choice([None, 1, 12]), rng.choice([None, 2.0]), sinks)
         batch, cache = FlatBatch(random_spans(rng), CPU), KVCache([shape], 600, dtype, CPU)
+        cache.assign(batch)
         keys, values = (tensor.normal_() for tensor in cache.layers[0])
         query = torch.randn(batch.rows, heads, shape.key_size).to(dtype)
         key, value = (torch.randn(batch.rows, *t.shape[1:]).to(dtype) for t in (keys, values))
@@ -92,16 +92,17 @@ def test_attention_over_scattered_and_shared_slots_is_right(target, dtype, threa
         right_keys[batch.writes[writers]] = key[writers]
         right_values[batch.writes[writers]] = value[writers]
 
-        if target == "portable":
-            got = PortableAttention(batch, cache)(query, key, value, options)
-        else:
-            threads(rng.choice([1, 3]))
-            attention = KernelAttention(load_kernels(dtype, target), batch, cache)
-            got = attention(query, key, value, options)
-            threads(1)
+        portable = target == "portable"
+        attention = (
+            PortableAttention() if portable else KernelAttention(load_kernels(dtype, target))
+        )
+        threads(rng.choice([1, 3]))
+        attention.prepare(batch, cache)
+        got = attention(query, key, value, options)
+        threads(1)
         assert keys.equal(right_keys)
         assert values.equal(right_values)
-        for row, (offset, last) in enumerate(zip(batch.slot_offsets, batch.positions, strict=True)):
-            slots = batch.slots[offset : offset + last + 1].tolist()
+        contexts = [s.slots[: n + 1].tolist() for s in batch.spans for n in range(s.start, s.stop)]
+        for row, slots in enumerate(contexts):
             right = attend_by_definition(query[row], keys[slots], values[slots], options)
             assert (got[row] - right).abs().max() < TOLERANCE[dtype]

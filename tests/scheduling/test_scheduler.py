@@ -1,105 +1,128 @@
-"""Drives the scheduler against a model of the cache that records what each slot holds."""
+"""Drives the scheduler against a model of the slot table, and of what each slot holds."""
 
 import random
 from collections import Counter
 
 import pytest
 
-from rollout_grpc.scheduling.plan import NO_SLOT
-from rollout_grpc.scheduling.scheduler import Scheduler
+from rollout_grpc.scheduling.cache_manager import CacheManager
+from rollout_grpc.scheduling.scheduler import Limits, Scheduler
 from rollout_grpc.scheduling.sequence import Sequence
-from rollout_grpc.scheduling.slots import SlotPool
 
 
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.pool = SlotPool(rng.choice([24, 40, 200]))
-        self.limits = {
-            "max_sequences": rng.choice([2, 6, 50]),
-            "max_step_tokens": rng.choice([1, 7, 64]),
-            "max_step_logits": rng.choice([1, 4, 64]),
-        }
-        self.scheduler = Scheduler(self.pool, **self.limits)
+        self.cache = CacheManager(rng.choice([24, 40, 200]))
+        self.limits = Limits(
+            sequences=rng.choice([2, 6, 50]),
+            step_tokens=rng.choice([1, 7, 64]),
+            step_logits=rng.choice([1, 4, 64]),
+        )
+        self.scheduler = Scheduler(self.cache, self.limits)
         self.commits = 0
+        self.table = {}  # (row, position): slot, from the spans alone
         self.contents = {}  # slot: (the weights that it was filled under, the tokens up to it)
         self.kept = {}  # sequence: what its slots held when it was allowed to keep them
-        self.final_length = {}
         self.not_before = {}
+        self.unread = set()
         self.weights = {"": "initial base", "adapter": "initial adapter"}
         self.seen = Counter()
 
+    def tokens(self, count):
+        """Two tokens make common prefixes, and identical samples, frequent."""
+        return self.rng.choices([0, 1], [4, 1], k=count)
+
+    def may_run(self, sequence):
+        return self.not_before[sequence] <= self.commits and sequence not in self.unread
+
     def arrive(self):
-        # Two tokens make common prefixes, and identical samples, frequent.
-        tokens = self.rng.choices([0, 1], [4, 1], k=self.rng.randint(1, 12))
-        scoring = self.rng.random() < 0.25
+        tokens, scoring = self.tokens(self.rng.randint(1, 12)), self.rng.random() < 0.25
         first = self.rng.randrange(len(tokens)) if scoring else len(tokens) - 1
-        sequence = Sequence(tokens, first, self.rng.choice(["", "", "adapter"]))
-        self.not_before[sequence] = self.commits + (self.rng.random() < 0.1)
-        self.final_length[sequence] = len(tokens) + (0 if scoring else self.rng.randint(0, 12))
-        self.scheduler.add(sequence)
+        namespace = self.rng.choice(["", "", "adapter"])
+        for _ in range(self.rng.choice([1, 1, 3])):
+            sequence = Sequence(tokens, first, namespace)
+            self.not_before[sequence] = self.commits + (self.rng.random() < 0.1)
+            sequence.max_length += 1 + (0 if scoring else self.rng.randint(0, 12))
+            self.scheduler.add(sequence, held=not self.may_run(sequence))
 
     def cancel(self):
         if sequences := list(self.scheduler):
             self.scheduler.remove(self.rng.choice(sequences))
             self.seen["cancelled"] += 1
 
+    def stop_reading(self):
+        self.unread = {s for s in self.scheduler if self.rng.random() < 0.2}
+        self.scheduler.review(self.scheduler, self.may_run)
+
     def commit(self):
         namespace = self.rng.choice([None, None, "adapter"])
         self.scheduler.reset(namespace, keep_started=self.rng.random() < 0.5)
-        self.commits += 1
+        self.commits, self.unread = self.commits + 1, set()
         for name in [namespace] if namespace else list(self.weights):
             self.weights[name] = f"{name} {self.commits}"
         self.kept = {s: [self.contents[slot] for slot in s.slots] for s in self.scheduler.running}
         self.seen["kept"] += len(self.kept)
+        self.scheduler.review(self.scheduler, self.may_run)
 
     def step(self):
-        before = set(self.scheduler.running)
-        plan = self.scheduler.plan(lambda sequence: self.not_before[sequence] <= self.commits)
-        self.seen["preempted"] += len(before & set(self.scheduler.waiting))
-        assert sum(len(span.token_ids) for span in plan.values()) <= self.limits["max_step_tokens"]
-        assert sum(span.logits for span in plan.values()) <= self.limits["max_step_logits"]
-        written = [slot for span in plan.values() for slot in span.writes if slot != NO_SLOT]
+        before = self.scheduler.preemptions
+        plan = self.scheduler.plan()
+        self.seen["preempted"] += self.scheduler.preemptions - before
+        assert sum(len(span.token_ids) for span in plan.values()) <= self.limits.step_tokens
+        assert sum(span.logits for span in plan.values()) <= self.limits.step_logits
+        written = [s for span in plan.values() for s in span.slots[::-1][: span.writes]]
         assert len(written) == len(set(written))
-        for sequence, span in plan.items():
-            assert span.token_ids == sequence.token_ids[span.start : len(span.slots)] != []
-            assert self.not_before[sequence] <= self.commits
-            for position, slot in enumerate(span.writes, span.start):
-                if slot != NO_SLOT:
-                    self.contents[slot] = self.content(sequence, position)
-            self.check_contents(sequence)
-        self.check_accounts()
+        for sequence, span in plan.items():  # In order: a span reads only what came before it.
+            assert self.may_run(sequence)
+            tokens = [*sequence.token_ids[: span.start], *span.token_ids]
+            assert tokens[: len(sequence.token_ids)] == list(sequence.token_ids[: span.stop])
+            for position, slot in enumerate(span.slots, span.stop - len(span.slots)):
+                self.table[span.row, position] = slot
+                if position >= span.stop - span.writes:
+                    self.contents[slot] = self.weights[sequence.namespace], tokens[: position + 1]
+            self.check_contents(
+                sequence, [self.table[span.row, p] for p in range(span.stop)], tokens
+            )
         for sequence, span in plan.items():
             self.advance(sequence, span)
         return bool(plan)
 
     def advance(self, sequence, span):
-        if span.logits:
-            assert len(span.slots) - span.logits == sequence.logits_from
-        sequence.logits_from += span.logits
-        if sequence.logits_from == self.final_length[sequence]:
+        if not span.logits:
+            return
+        assert span.stop - span.logits == sequence.logits_from
+        if span.stop > len(sequence.token_ids):
+            right = self.rng.randrange(span.logits)
+            sequence.token_ids += span.token_ids[1 : 1 + right]
+            sequence.logits_from += 1 + right
+            self.cache.cut(sequence, sequence.logits_from)
+            self.seen["drafted"] += 1
+        else:
+            sequence.logits_from += span.logits
+        if sequence.logits_from == len(sequence.token_ids):
+            sequence.token_ids.extend(self.tokens(1))
+            sequence.draft = self.tokens(self.rng.choice([0, 0, 3]))
+        assert len(sequence.token_ids) <= sequence.max_length
+        if len(sequence.token_ids) == sequence.max_length:
             self.scheduler.remove(sequence)
             self.seen["finished"] += 1
-        elif sequence.logits_from == len(sequence.token_ids):
-            sequence.token_ids += self.rng.choices([0, 1], [4, 1])
 
-    def content(self, sequence, position):
-        return self.weights[sequence.namespace], sequence.token_ids[: position + 1]
-
-    def check_contents(self, sequence):
-        kept = self.kept[sequence] if sequence.stale else []
-        fresh = range(len(kept), len(sequence.slots))
-        right = kept + [self.content(sequence, position) for position in fresh]
-        assert [self.contents[slot] for slot in sequence.slots] == right
+    def check_contents(self, sequence, slots, tokens):
+        kept = self.kept[sequence][: len(slots)] if sequence.stale else []
+        weights = self.weights[sequence.namespace]
+        fresh = [(weights, list(tokens[: at + 1])) for at in range(len(kept), len(slots))]
+        assert [self.contents[slot] for slot in slots] == kept + fresh
 
     def check_accounts(self):
+        running = self.scheduler.running
         held = Counter(slot for sequence in self.scheduler for slot in sequence.slots)
-        assert self.pool.used == len(held)
-        assert all(0 <= slot < self.pool.capacity for slot in held)
-        assert not any(sequence.slots for sequence in self.scheduler.waiting)
-        assert len(self.scheduler.running) <= self.limits["max_sequences"]
-        for sequence in self.scheduler.running:
-            self.check_contents(sequence)
+        assert self.cache.used == len(held)
+        assert all(0 <= slot < self.cache.capacity for slot in held)
+        assert not any(s.slots for s in self.scheduler if s not in running)
+        assert len({s.row for s in running} & {*range(self.limits.sequences)}) == len(running)
+        for sequence in running:
+            self.check_contents(sequence, sequence.slots, sequence.token_ids)
         self.seen["shared"] += sum(count > 1 for count in held.values())
 
 
@@ -107,41 +130,64 @@ def test_no_slot_is_leaked_shared_wrongly_or_reused_across_a_commit():
     seen = Counter()
     for seed in range(120):
         world = World(seed)
-        events = [world.arrive, world.step, world.cancel, world.commit]
-        for event in world.rng.choices(events, [8, 20, 1, 1], k=250):
+        events = [world.arrive, world.step, world.cancel, world.commit, world.stop_reading]
+        for event in world.rng.choices(events, [4, 20, 1, 1, 1], k=200):
             event()
             world.check_accounts()
         world.commit()
         while world.step():
             pass
         assert not list(world.scheduler), f"seed {seed} is stuck"
-        everything = [world.pool.allocate(None) for _ in range(world.pool.capacity)]
-        assert sorted(everything) == list(range(world.pool.capacity))
+        assert sorted(world.cache.allocate(world.cache.capacity)) == [*range(world.cache.capacity)]
         seen += world.seen
-    for event in ("cancelled", "kept", "preempted", "shared", "finished"):
+    for event in ("cancelled", "kept", "preempted", "shared", "finished", "drafted"):
         assert seen[event] > 100
 
 
 @pytest.fixture
 def scheduler():
-    return Scheduler(SlotPool(20), max_sequences=8, max_step_tokens=64, max_step_logits=8)
+    return Scheduler(CacheManager(20), Limits(sequences=8, step_tokens=64, step_logits=8))
+
+
+def prompt(token, length):
+    return Sequence([token] * length, length - 1)
 
 
 def test_a_large_request_is_not_overtaken_by_small_ones(scheduler):
-    first, large, small = (Sequence([i] * n, n - 1) for i, n in enumerate([8, 15, 1]))
+    first, large, small = (prompt(token, length) for token, length in enumerate([8, 15, 1]))
     for sequence in (first, large, small):
         scheduler.add(sequence)
     assert list(scheduler.plan()) == [first]
     scheduler.remove(first)
-    assert list(scheduler.plan()) == [large, small]
+    assert set(scheduler.plan()) == {large, small}
+
+
+def test_the_oldest_prompt_gets_half_of_a_step_and_the_shortest_get_the_rest():
+    scheduler = Scheduler(CacheManager(9000), Limits(sequences=8, step_tokens=64, step_logits=8))
+    sequences = [prompt(token, length) for token, length in enumerate([900, 800, 100, 10])]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    scheduler.plan()
+    assert [sequence.computed for sequence in sequences] == [32, 0, 22, 10]
+
+
+def test_a_decode_step_carries_one_token_and_one_slot_whatever_the_context(scheduler):
+    sequence = prompt(1, 15)
+    scheduler.add(sequence)
+    scheduler.plan()
+    sequence.token_ids.append(2)
+    sequence.logits_from += 1
+    (span,) = scheduler.plan().values()
+    assert (span.start, list(span.token_ids), len(span.slots)) == (15, [2], 1)
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_first(scheduler):
     def cached_tokens(token):
-        sequence = Sequence([token] * 8, 7)
+        sequence = prompt(token, 8)
         scheduler.add(sequence)
         scheduler.plan()
+        cached = sequence.cached_tokens
         scheduler.remove(sequence)
-        return sequence.cached_tokens
+        return cached
 
     assert [cached_tokens(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 7, 0, 7, 4]

@@ -1,11 +1,14 @@
 """A real engine that a test steps by hand, so that it decides what shares a batch."""
 
+import time
+
 import torch
 
+from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.generation import GenerateRequest, SamplingParams
 from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.core.weights import DType, InFlight
-from rollout_grpc.engine.build import build_engine
+from rollout_grpc.engine.build import Hooks, build_engine
 from rollout_grpc.engine.options import EngineOptions
 
 _REQUEST_FIELDS = set(GenerateRequest.__dataclass_fields__)
@@ -19,8 +22,8 @@ class Call:
 
     full_since = None
 
-    def deliver(self, result, numbers=0):
-        self.results.append(result)
+    def deliver(self, output):
+        self.results.append(output if isinstance(output, RolloutError) else output.to_piece())
 
     def __getattr__(self, field):
         values = [getattr(piece, field) for piece in self.results]
@@ -30,12 +33,12 @@ class Call:
 
 
 class SteppedEngine:
-    def __init__(self, folder, **options):
+    def __init__(self, folder, overlap=False, **options):
         defaults = {"dtype": DType.FLOAT32, "kv_cache_tokens": 4096, "threads": 1}
         self.lines = []
         with torch.no_grad():
             options = EngineOptions(model=str(folder), **defaults | options)
-            self.parts = build_engine(options, self.lines.append)
+            self.parts = build_engine(options, self.lines.append, Hooks(overlap=lambda _: overlap))
         self.engine, self.scheduler = self.parts.engine, self.parts.engine.scheduler
 
     def start(self, prompt, **fields):
@@ -62,6 +65,14 @@ class SteppedEngine:
         call = self.start(prompt, **fields)
         self.finish()
         return call
+
+    def stop_reading(self, call, seconds_ago=0):
+        call.full_since = time.monotonic() - seconds_ago
+        self.engine.review(call.jobs)
+
+    def catch_up(self, call):
+        call.full_since = None
+        self.engine.review(call.jobs)
 
     def commit(self, model, in_flight=InFlight.KEEP, policy_version=None):
         def swap():

@@ -38,9 +38,9 @@ def main():
     def init(engine, runner, *arguments, **options):
         plain_forward = runner.forward
 
-        def forward(spans, contexts):
+        def forward(spans, contexts, future_tokens):
             firsts = {context.token_ids[0] for context in contexts}
-            logits = plain_forward(spans, contexts)
+            logits = plain_forward(spans, contexts, future_tokens)
             if RAISES in firsts:
                 raise IndexError("a fault on cue")
             if EXHAUSTS_MEMORY in firsts:

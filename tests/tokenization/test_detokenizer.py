@@ -64,3 +64,17 @@ def test_repeating_any_token_takes_linear_time(tokenizer):
             detokenizer.add(token)
         assert sum(decoded) < 200 * 12
         assert detokenizer.take(last=True) == tokenizer.decode([token] * 200, True)
+
+
+@BOTH
+def test_the_text_does_not_depend_on_how_the_tokens_are_cut_into_pieces(tokenizer):
+    rng, vocabulary = random.Random(0), TextCodec(tokenizer).vocabulary
+    clean = tokenizer.encode("the boat é is 🙂 red", add_special_tokens=False)
+    for _ in range(300):
+        parts = [rng.choice([clean, clean, rng.choices(range(VOCAB_SIZE), k=5)]) for _ in range(9)]
+        prompt, token_ids = clean[: rng.randrange(9)], [token for part in parts for token in part]
+        detokenizer, text, at = Detokenizer(vocabulary, (), vocabulary.context(prompt)), "", 0
+        while at < len(token_ids):
+            detokenizer.extend(token_ids[at : (at := at + rng.choice([1, 2, 7, 100]))])
+            text += detokenizer.take(last=at >= len(token_ids))
+        assert text == "".join(streamed(tokenizer, token_ids, prompt=prompt))

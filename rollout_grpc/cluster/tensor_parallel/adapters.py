@@ -1,6 +1,5 @@
 """A rank's part of a LoRA adapter."""
 
-from array import array
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -29,7 +28,7 @@ class AdapterCutter:
                 if isinstance(module, nn.Linear) and isinstance(module.weight, DTensor):
                     hooks.enter_context(module.register_forward_hook(partial(self._watch, name)))
             runner.allocate(1)
-            runner.forward([Span([0], 0, array("i", [0]), [0], 1)], [Context([0])])
+            runner.forward([Span.of([0], [0])], [Context([0])])
 
     def cut(self, lora: Lora) -> Lora:
         return Lora({name: self._cut(name, factors) for name, factors in lora.factors.items()})

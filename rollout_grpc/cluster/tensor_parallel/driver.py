@@ -5,16 +5,26 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec
 
 import torch
 
 from rollout_grpc.cluster.tensor_parallel.adapters import AdapterCutter
+from rollout_grpc.cluster.tensor_parallel.channel import Channel
 from rollout_grpc.cluster.tensor_parallel.group import Group
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.runners.interface import Context, Runner
 from rollout_grpc.scheduling.plan import Span
+
+P = ParamSpec("P")
+
+
+class RankCall(NamedTuple):
+    method: Callable[..., None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    awaited: bool
 
 
 class OutOfStep(BaseException):
@@ -34,10 +44,15 @@ def in_lockstep(group: Group) -> Iterator[None]:
         raise OutOfStep(group.end(f"A step of the sharded model failed: {error!r}")) from error
 
 
-def on_other_ranks(group: Group, method: str, *arguments: Any) -> None:
+def on_other_ranks(
+    group: Group,
+    method: "Callable[Concatenate[RankWorker, P], None]",
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> None:
     """Calls a method of each `RankWorker`, and waits for all."""
     for channel in group.steps:
-        channel.send((method, arguments))
+        channel.send(RankCall(method, args, kwargs, awaited=True))
     for channel in group.steps:
         channel.receive()
 
@@ -46,9 +61,12 @@ class Driver:
     """Implements `Runner` on rank 0, over its flat runner."""
 
     def __init__(self, runner: Runner, cutter: AdapterCutter, group: Group) -> None:
-        self.summary = f"{group.membership.size} ranks; {runner.summary}"
-        self.batch_invariant = False
-        self.bytes_per_token = runner.bytes_per_token
+        self.capabilities = replace(
+            runner.capabilities,
+            summary=f"{group.membership.size} ranks; {runner.capabilities.summary}",
+            takes_future_tokens=False,  # Only rank 0 samples.
+            batch_invariant=False,
+        )
         self._runner, self._cutter, self._group = runner, cutter, group
         self._numbers = itertools.count()
         self._adapters = weakref.WeakKeyDictionary[Lora, tuple[int, Lora]]()
@@ -56,19 +74,25 @@ class Driver:
     def allocate(self, slots: int) -> None:
         self._runner.allocate(slots)
         with in_lockstep(self._group):
-            on_other_ranks(self._group, "allocate", slots)
+            on_other_ranks(self._group, RankWorker.allocate, slots)
 
     def forget(self) -> None:
         with in_lockstep(self._group):
             self._runner.forget()
-            on_other_ranks(self._group, "forget")
+            on_other_ranks(self._group, RankWorker.forget)
 
-    def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
+    def forward(
+        self,
+        spans: Sequence[Span],
+        contexts: Sequence[Context],
+        future_tokens: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         with in_lockstep(self._group):
             adapters = [self._share(c.lora) if c.lora else (None, None) for c in contexts]
             step = spans, [number for number, _ in adapters]
+            # It needs no answer, since the ranks wait for each other at every layer.
             for channel in self._group.steps:
-                channel.send(("forward", step))
+                channel.send(RankCall(RankWorker.forward, step, {}, awaited=False))
             own = [replace(c, lora=lora) for c, (_, lora) in zip(contexts, adapters, strict=True)]
             return self._runner.forward(spans, own)
 
@@ -77,7 +101,7 @@ class Driver:
             number = next(self._numbers)
             portable = {n: f._replace(a=f.a.cpu(), b=f.b.cpu()) for n, f in lora.factors.items()}
             in_use = {number for number, _ in self._adapters.values()}
-            on_other_ranks(self._group, "add_adapter", number, Lora(portable), in_use)
+            on_other_ranks(self._group, RankWorker.add_adapter, number, Lora(portable), in_use)
             self._adapters[lora] = number, self._cutter.cut(lora)
         return self._adapters[lora]
 
@@ -86,9 +110,24 @@ class RankWorker:
     """The other end of `Driver`."""
 
     def __init__(self, runner: Runner, cutter: AdapterCutter, swap: Callable[[], None]) -> None:
-        self.allocate, self.forget, self.swap = runner.allocate, runner.forget, swap
-        self._runner, self._cutter = runner, cutter
+        self._runner, self._cutter, self._swap = runner, cutter, swap
         self._adapters: dict[int | None, Lora] = {}
+
+    def serve(self, steps: Channel) -> NoReturn:
+        while True:
+            call: RankCall = steps.receive()
+            call.method(self, *call.args, **call.kwargs)
+            if call.awaited:
+                steps.send(None)
+
+    def allocate(self, slots: int) -> None:
+        self._runner.allocate(slots)
+
+    def forget(self) -> None:
+        self._runner.forget()
+
+    def swap(self) -> None:
+        self._swap()
 
     def add_adapter(self, number: int, lora: Lora, in_use: set[int]) -> None:
         self._adapters = {n: kept for n, kept in self._adapters.items() if n in in_use}

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from rollout_grpc.cluster.tensor_parallel.channel import Channel
-from rollout_grpc.cluster.tensor_parallel.driver import in_lockstep, on_other_ranks
+from rollout_grpc.cluster.tensor_parallel.driver import RankWorker, in_lockstep, on_other_ranks
 from rollout_grpc.cluster.tensor_parallel.group import Group
 from rollout_grpc.cluster.tensor_parallel.layout import Layout
 from rollout_grpc.core.errors import RolloutError, UnavailableError
@@ -134,7 +134,7 @@ class ShardedMemory(Memory):
 
     def swap(self, indices: Sequence[int]) -> None:
         with in_lockstep(self._group):
-            on_other_ranks(self._group, "swap")
+            on_other_ranks(self._group, RankWorker.swap)
             self._own.swap()
 
     def release_spares(self) -> None:

@@ -51,20 +51,15 @@ def _follow(
         model = loaded
         return WeightStore(model, keep_shards)
 
-    def reflect(runner: Runner) -> NoReturn:
-        """This rank needs no engine, so its assembly ends here."""
-        reflection = RankWorker(runner, AdapterCutter(model, runner), shards.swap)
-        while True:
-            method, arguments = steps.receive()
-            getattr(reflection, method)(*arguments)
-            if method != "forward":  # There, rank 0 has waited for this one at every layer.
-                steps.send(None)
+    def serve_steps(runner: Runner) -> NoReturn:
+        """This rank needs no engine, so its build ends here."""
+        RankWorker(runner, AdapterCutter(model, runner), shards.swap).serve(steps)
 
     steps.send("Imported.")
     steps.receive()
     joining.join(membership)
     hooks = Hooks(
-        load_options=partial(joining.load_options, membership.size), store=store, runner=reflect
+        load_options=partial(joining.load_options, membership.size), store=store, runner=serve_steps
     )
     build_engine(membership.options, lambda _: None, hooks)
 

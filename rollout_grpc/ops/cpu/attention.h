@@ -14,7 +14,7 @@
 
 typedef struct {
     int64_t rows, longest;         // `longest` is the highest position plus one.
-    const int32_t *slots;          // The slots of every sequence, one sequence after another.
+    const int32_t *slots;          // The slot table.
     const int64_t *slot_offsets;   // Per row: where its sequence starts in `slots`.
     const int64_t *positions;
     const int64_t *writes;         // Per row: the slot that it fills, or a negative number.

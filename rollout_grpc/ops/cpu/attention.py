@@ -4,22 +4,25 @@ import ctypes
 
 import torch
 
-from rollout_grpc.ops.attention import AttentionOptions, CachedAttention
+from rollout_grpc.ops.attention import AttentionBackend, AttentionOptions
 from rollout_grpc.ops.batch import FlatBatch
 from rollout_grpc.ops.cpu import abi
 from rollout_grpc.ops.kv_cache import KVCache
 
 
-class KernelAttention(CachedAttention):
-    def __init__(self, kernels: ctypes.CDLL, batch: FlatBatch, cache: KVCache) -> None:
-        super().__init__(batch, cache)
+class KernelAttention(AttentionBackend):
+    def __init__(self, kernels: ctypes.CDLL) -> None:
         self.kernels = kernels
+
+    def prepare(self, batch: FlatBatch, cache: KVCache) -> None:
+        super().prepare(batch, cache)
         self.threads = torch.get_num_threads()
-        arrays = (batch.slots, batch.slot_offsets, batch.positions, batch.writes)
+        self._slot_offsets = batch.table_rows * cache.table.shape[1]
+        arrays = (self._slot_offsets, batch.positions, batch.writes)
         self.layout = abi.Batch(
-            batch.rows, int(batch.positions.max()) + 1, *(array.ctypes.data for array in arrays)
+            batch.rows, batch.longest, cache.table.data_ptr(), *(a.ctypes.data for a in arrays)
         )
-        scratch_bytes = self.threads * kernels.rollout_scratch_bytes(self.layout)
+        scratch_bytes = self.threads * self.kernels.rollout_scratch_bytes(self.layout)
         self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
 
     def __call__(

@@ -40,9 +40,9 @@ def _is_plain(layer: Any, dtype: torch.dtype) -> bool:
 
 
 class FusedDecoder:
-    """Stands in for `decoder.forward`, and leaves it the steps that `wanted` declines."""
+    """Stands in for `decoder.forward`, and leaves it the steps whose size `wanted` declines."""
 
-    def __init__(self, decoder: Any, wanted: Callable[[KernelAttention], bool]) -> None:
+    def __init__(self, decoder: Any, wanted: Callable[[int], bool]) -> None:
         self._decoder, self._own_forward, self._wanted = decoder, decoder.forward, wanted
         self._layers = layers = list(decoder.layers)
         self._parameters = [parameter for layer in layers for parameter in layer.parameters()]
@@ -54,7 +54,7 @@ class FusedDecoder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         step, decoder = kwargs.get("step_attention"), self._decoder
-        if args or not isinstance(step, KernelAttention) or step.hooked or not self._wanted(step):
+        if args or not isinstance(step, KernelAttention) or not self._wanted(step.batch.rows):
             return self._own_forward(*args, **kwargs)
         if (hidden := kwargs.get("inputs_embeds")) is None:
             hidden = decoder.embed_tokens(kwargs["input_ids"])

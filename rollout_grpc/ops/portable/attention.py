@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from rollout_grpc.ops.attention import AttentionOptions, CachedAttention
+from rollout_grpc.ops.attention import AttentionBackend, AttentionOptions
 from rollout_grpc.ops.batch import FlatBatch
 from rollout_grpc.ops.kv_cache import KVCache
 
@@ -16,16 +16,14 @@ _MAX_GATHERED_SLOTS = 1 << 16
 class _Block:
     """Spans with equally many tokens, padded to one context length."""
 
-    def __init__(self, batch: FlatBatch, members: list[int]) -> None:
-        first_rows = batch.first_rows[members][:, None]
-        rows = first_rows + np.arange(len(batch.spans[members[0]].token_ids))
-        positions = batch.positions[rows]
-        context = np.arange(positions.max() + 1)
+    def __init__(self, batch: FlatBatch, table: torch.Tensor, members: list[int]) -> None:
+        rows = batch.first_rows[members][:, None] + np.arange(int(batch.counts[members[0]]))
+        uploaded = batch.tensor(np.stack([rows, batch.positions[rows], batch.table_rows[rows]]))
+        self.rows, positions, table_rows = uploaded
+        context = torch.arange(int(batch.positions[rows].max()) + 1, device=batch.device)
         # Padding repeats a sequence's own last slot: any other might hold NaN.
-        padded = np.minimum(context, positions[:, -1:])
-        self.rows = batch.tensor(rows)
-        self.slots = batch.tensor(batch.slots[batch.slot_offsets[first_rows] + padded])
-        self._distance = batch.tensor(positions)[:, None, :, None] - batch.tensor(context)
+        self.slots = table[table_rows[:, :1], context.minimum(positions[:, -1:])]
+        self._distance = positions[:, None, :, None] - context
         self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
 
     def mask(self, window: int | None, group: int) -> torch.Tensor:
@@ -38,21 +36,21 @@ class _Block:
         return self._masks[window, group]
 
 
-class PortableAttention(CachedAttention):
+class PortableAttention(AttentionBackend):
     """Gathers each block's slots for fused attention. Its indices are uploaded once per step."""
 
-    def __init__(self, batch: FlatBatch, cache: KVCache) -> None:
-        super().__init__(batch, cache)
+    def prepare(self, batch: FlatBatch, cache: KVCache) -> None:
+        super().prepare(batch, cache)
         writers = np.flatnonzero(batch.writes >= 0)
         self._writers, self._writes = batch.tensor(writers), batch.tensor(batch.writes[writers])
         alike: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, span in enumerate(batch.spans):
-            alike[len(span.token_ids), len(span.slots).bit_length()].append(index)
+            alike[len(span.token_ids), span.stop.bit_length()].append(index)
         self._blocks = []
         for (_, bits), members in alike.items():
             size = max(1, _MAX_GATHERED_SLOTS >> bits)
             for start in range(0, len(members), size):
-                self._blocks.append(_Block(batch, members[start : start + size]))
+                self._blocks.append(_Block(batch, cache.table, members[start : start + size]))
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: AttentionOptions

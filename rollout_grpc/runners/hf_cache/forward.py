@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from rollout_grpc.model.conventions import CACHE_NAMES, cache_parameter, parameters_of
 from rollout_grpc.model.devices import to_device
 from rollout_grpc.model.experts import ExpertRecorder
-from rollout_grpc.model.lora import adapted
 from rollout_grpc.multimodal.encoder import Vision
+from rollout_grpc.ops.operators import Operators
 from rollout_grpc.runners.hf_cache.batches import Batching, CacheBatch, CacheRow
 from rollout_grpc.runners.hf_cache.caches import has_keys
 from rollout_grpc.runners.interface import Context
@@ -36,12 +36,12 @@ class ModelCaller:
         self,
         model: PreTrainedModel,
         batching: Batching,
+        operators: Operators,
         recorder: ExpertRecorder,
         vision: Vision | None,
     ) -> None:
         self._model, self._device, self._batching = model, model.device, batching
-        self._recorder, self._vision = recorder, vision
-        self._modules = dict(model.named_modules())
+        self._operators, self._recorder, self._vision = operators, recorder, vision
         self._parameters, self._cache_name = parameters_of(model), cache_parameter(model)
         # Where a model keeps how far its latest images moved the positions after them.
         self._shifter: Any = model.base_model if hasattr(model.base_model, "rope_deltas") else None
@@ -59,7 +59,7 @@ class ModelCaller:
             inputs |= self._continuation(rows, batch, starts, count)
         keep = slice(wanted.start, wanted.stop)
         if "logits_to_keep" in self._parameters:
-            trailing = wanted.stop == count
+            trailing = wanted.stop == count or not wanted
             which = max(1, len(wanted)) if trailing else to_device(wanted, self._device)
             inputs["logits_to_keep"], keep = which, slice(len(wanted))
         if self._shifter:
@@ -67,15 +67,16 @@ class ModelCaller:
 
         routed = any(context.routing for row in rows for context in row.contexts)
         with ExitStack() as hooks:
-            hooks.enter_context(self._recorder.recording(routed))
+            if routed:
+                hooks.enter_context(self._recorder.recording())
             if first.lora:
-                hooks.enter_context(adapted(self._modules, {first.lora: slice(None)}))
+                hooks.enter_context(self._operators.adapted({first.lora: slice(None)}))
             if self._vision and first.images and not batch:
                 hooks.enter_context(self._vision.encoding_once(first.images.images, first.lora))
                 inputs |= self._vision.inputs(first.images, count)
             output = self._model(**inputs)
         if routed:
-            self._report_routes(rows, starts, wanted.stop)
+            self._report_experts(rows, starts, wanted.stop)
         cache = next((output[name] for name in CACHE_NAMES if name in output), None)
         shift = self._shifter.rope_deltas if self._shifter else None
         return Output(output.logits[:, keep], cache, 0 if shift is None else int(shift.max()))
@@ -95,9 +96,9 @@ class ModelCaller:
             inputs["position_ids"] = to_device(positions, self._device)
         return inputs
 
-    def _report_routes(self, rows: Sequence[InputRow], starts: list[int], count: int) -> None:
-        routes = self._recorder.routes().reshape(len(rows), -1, *self._recorder.shape)
-        for row, start, row_routes in zip(rows, starts, routes, strict=True):
+    def _report_experts(self, rows: Sequence[InputRow], starts: list[int], count: int) -> None:
+        experts = self._recorder.chosen().reshape(len(rows), -1, *self._recorder.shape)
+        for row, start, chosen in zip(rows, starts, experts, strict=True):
             for context in row.contexts:
                 if context.routing:
-                    context.routing.add(start, row_routes[:count].copy())
+                    context.routing.add(start, chosen[:count].copy())

@@ -3,24 +3,37 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from rollout_grpc.model.conventions import rotary_threshold, size_of
 from rollout_grpc.model.experts import ExpertRecorder
+from rollout_grpc.model.lora import Lora
 from rollout_grpc.multimodal.encoder import Vision
+from rollout_grpc.ops.operators import Operators
 from rollout_grpc.runners.hf_cache import batches, caches
 from rollout_grpc.runners.hf_cache.batches import Batching, CacheBatch, CacheRow
 from rollout_grpc.runners.hf_cache.forward import InputRow, ModelCaller
-from rollout_grpc.runners.interface import Context
+from rollout_grpc.runners.interface import Capabilities, Context
 from rollout_grpc.scheduling.plan import Span
 
 _Logits = dict[Context, torch.Tensor]
 
 
+class _Work(NamedTuple):
+    """Sequences with the same work are twins, which one row computes for them all."""
+
+    stop: int
+    logits: int
+    lora: Lora | None
+    long: bool
+    inputs: Hashable
+
+
 @dataclass(frozen=True)
-class Capabilities:
+class CacheSupport:
     """What a model can be asked to do with its cache."""
 
     batching: Batching
@@ -33,31 +46,38 @@ class Capabilities:
 class HFCacheRunner:
     """Implements `Runner`. Slots only count its memory, so no two sequences may share one.
 
-    A prompt is read without padding, once for all the sequences in a step that have it. They then
-    join a batch, which takes one token for each of its rows in every pass.
+    A prompt is read without padding, once for all the sequences that end it in one step. They
+    then join a batch, which takes one token for each of its rows in every pass.
     """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        capabilities: Capabilities,
-        routes: str,
+        support: CacheSupport,
+        operators: Operators,
         recorder: ExpertRecorder,
         vision: Vision | None,
     ) -> None:
-        self._caller = ModelCaller(model, capabilities.batching, recorder, vision)
-        self._capabilities, self._vision, self._device = capabilities, vision, model.device
+        self._caller = ModelCaller(model, support.batching, operators, recorder, vision)
+        self._support, self._vision, self._device = support, vision, model.device
         self._threshold = rotary_threshold(model.config)
         self._image_token = getattr(model.config, "image_token_id", None)
-        self.summary = f"{routes}; {capabilities.batching.value}"
-        if not capabilities.chunks and capabilities.batching is not Batching.UNCACHED:
-            self.summary += ", and a prompt is read in one pass"
-        self.batch_invariant = capabilities.max_tokens == 1
+        summary = f"{operators.summary}; {support.batching.value}"
+        if not support.chunks and support.batching is not Batching.UNCACHED:
+            summary += ", and a prompt is read in one pass"
         short, long = (self._cache_bytes(length) for length in (2, 10))
         growth = (long - short) // 8
-        self.bytes_per_token = max(1, growth * batches.MAX_PADDING)
-        self.bytes_per_sequence = max(0, short - 2 * growth)
-        """Convolutional and recurrent state."""
+        self.capabilities = Capabilities(
+            summary=summary,
+            bytes_per_token=max(1, growth * batches.MAX_PADDING),
+            bytes_per_sequence=max(0, short - 2 * growth),
+            shares_prefixes=False,
+            chunked_prefill=support.chunks,
+            fixed_batches=True,
+            takes_future_tokens=False,
+            batch_invariant=support.max_tokens == 1,
+            adapters_batch_invariant=support.max_tokens == 1,
+        )
 
     def allocate(self, slots: int) -> None:
         """Caches come and go with their sequences."""
@@ -66,46 +86,67 @@ class HFCacheRunner:
         if self._vision:
             self._vision.forget()
 
-    def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
-        stepping: dict[Hashable, dict[CacheRow, Context]] = defaultdict(dict)
-        fresh: dict[Hashable, dict[Hashable, list[Context]]] = defaultdict(dict)
-        logits: _Logits = {}
-        left: set[CacheBatch] = set()
-        # A span without logits is put off, and read together with the next one.
-        wanted = {c: span for span, c in zip(spans, contexts, strict=True) if span.logits}
-        for context, span in wanted.items():
-            stop, long, placed = len(span.slots), self._is_long(context), context.images
+    def forward(
+        self,
+        spans: Sequence[Span],
+        contexts: Sequence[Context],
+        future_tokens: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        planned = {c: s for c, s in zip(contexts, spans, strict=True) if self._reads_now(c, s)}
+        cached: dict[Context, CacheRow] = {}
+        fresh: dict[_Work, list[Context]] = defaultdict(list)
+        for context, span in planned.items():
             # It is given back after the pass, so that a pass that fails leaves nothing half done.
             cache_row, context.state = context.state, None
-            if not (
+            if (
                 isinstance(cache_row, CacheRow)
-                and cache_row.long == long
-                and cache_row.length <= span.start
+                and cache_row.long == self._is_long(context)
+                and cache_row.length <= span.stop - span.logits
             ):
-                images = placed and (placed.images.key, placed.starts)
-                alike = fresh[stop, span.logits, context.lora, long]
-                read = context.token_ids[: max(stop, self._first_pass(context, stop))]
-                alike.setdefault((tuple(read), images), []).append(context)
-                continue
-            left.add(cache_row.batch)
-            if stop - cache_row.length == 1:
-                stepping[context.lora, long][cache_row] = context
+                cached[context] = cache_row
             else:
-                batches.gather([cache_row], self._capabilities.batching, self._device)
-                logits |= self._read([InputRow([context], cache_row)], span)
+                fresh[self._work(context, span)].append(context)
 
-        for alike in fresh.values():
-            rows = [InputRow(twins) for twins in alike.values()]
-            logits |= self._begin(rows, wanted[rows[0].contexts[0]])
+        logits: _Logits = {}
+        stepping: dict[Hashable, dict[CacheRow, Context]] = defaultdict(dict)
+        left = {cache_row.batch for cache_row in cached.values()}
+        fresh_stops = {work.stop for work in fresh}
+        for context, cache_row in cached.items():
+            span, twins = planned[context], []
+            if span.stop in fresh_stops and not context.routing:
+                twins = fresh.pop(self._work(context, span), [])
+            if span.logits == 1 == span.stop - cache_row.length and not twins:
+                stepping[context.lora, cache_row.long][cache_row] = context
+            else:
+                batches.gather([cache_row], self._support.batching, self._device)
+                logits |= self._read([InputRow([context, *twins], cache_row)], span)
+
+        alike: dict[Hashable, list[InputRow]] = defaultdict(list)
+        for work, twins in fresh.items():
+            alike[work.stop, work.logits, work.lora, work.long].append(InputRow(twins))
+        for rows in alike.values():
+            logits |= self._begin(rows, planned[rows[0].contexts[0]])
         for members in stepping.values():
             logits |= self._step(members)
         for batch in left:
-            batches.compact(batch, self._capabilities.batching, self._device)
-        return torch.cat([logits[context] for context in wanted]) if wanted else torch.empty(0, 0)
+            batches.compact(batch, self._support.batching, self._device)
+        return torch.cat([logits[context] for context in planned]) if planned else torch.empty(0, 0)
+
+    def _reads_now(self, context: Context, span: Span) -> bool:
+        """A span that is put off is read together with the next one."""
+        read_ahead = isinstance(context.state, CacheRow) and context.state.length >= span.stop
+        # Twins join a prompt at its end, and would miss the experts of its earlier chunks.
+        return bool(span.logits) or (self._support.chunks and not (read_ahead or context.routing))
+
+    def _work(self, context: Context, span: Span) -> _Work:
+        tokens = context.token_ids[: max(span.stop, self._first_pass(context, span.stop))]
+        images = context.images and (context.images.images.key, context.images.starts)
+        inputs = tuple(tokens), images, bool(context.routing)
+        return _Work(span.stop, span.logits, context.lora, self._is_long(context), inputs)
 
     def _step(self, members: dict[CacheRow, Context]) -> _Logits:
         logits: _Logits = {}
-        batching = self._capabilities.batching
+        batching = self._support.batching
         for cache_rows in batches.partition([*members], batching):
             batch = batches.gather(cache_rows, batching, self._device)
             cache_rows.sort(key=lambda cache_row: cache_row.row)
@@ -119,30 +160,27 @@ class HFCacheRunner:
 
     def _begin(self, rows: list[InputRow], span: Span) -> _Logits:
         """Reads equally long sequences from their start, in batches where it can."""
-        alone = self._capabilities.batching is Batching.ALONE
-        size = 1 if alone else max(1, self._capabilities.max_tokens // len(span.slots))
+        alone = self._support.batching is Batching.ALONE
+        size = 1 if alone else max(1, self._support.max_tokens // span.stop)
         groups = [[row] for row in rows if row.contexts[0].images]
         texts = [row for row in rows if not row.contexts[0].images]
         groups += [texts[at : at + size] for at in range(0, len(texts), size)]
         logits: _Logits = {}
         for group in groups:
             logits |= self._read(group, span)
-        for row in rows:
-            for twin in row.contexts[1:]:
-                twin.borrowed_tokens = len(span.slots)
         return logits
 
     def _read(self, rows: list[InputRow], span: Span) -> _Logits:
         """Brings rows of one length to the end of `span`. Either none is cached, or all are."""
         first, cache_row = rows[0].contexts[0], rows[0].cache_row
-        stop, capabilities = len(span.slots), self._capabilities
+        stop, support = span.stop, self._support
         at, batch, shift = (
             (cache_row.length, cache_row.batch, cache_row.shift) if cache_row else (0, None, 0)
         )
         long, parts = self._is_long(first), []
         while at < stop:
             if batch:
-                end = min(stop, at + (capabilities.max_tokens if capabilities.chunks else 1))
+                end = min(stop, at + (support.max_tokens if support.chunks else 1))
             else:
                 end = self._first_pass(first, stop)
             last = min(end, stop) - at
@@ -156,19 +194,21 @@ class HFCacheRunner:
             ]
         logits: _Logits = {}
         for index, (row, row_logits) in enumerate(zip(rows, torch.cat(parts, dim=1), strict=True)):
+            for twin in row.contexts[1:]:
+                twin.borrowed_tokens = stop
             for context in row.contexts:
                 logits[context] = row_logits
-                if batch and capabilities.batching is not Batching.UNCACHED:
+                if batch and support.batching is not Batching.UNCACHED:
                     context.state = CacheRow(batch, index, at, long, shift)
         return logits
 
     def _first_pass(self, context: Context, stop: int) -> int:
         """How many tokens to read into an empty cache. That may be more than `stop`."""
-        capabilities, end = self._capabilities, stop
-        if capabilities.batching is not Batching.UNCACHED and (
-            capabilities.chunks or capabilities.max_tokens == 1
+        support, end = self._support, stop
+        if support.batching is not Batching.UNCACHED and (
+            support.chunks or support.max_tokens == 1
         ):
-            end = min(stop, capabilities.max_tokens)
+            end = min(stop, support.max_tokens)
         if placed := context.images:
             # A model may sample its image token, and would look for one more image there.
             later = context.token_ids[placed.end : end]
@@ -184,8 +224,8 @@ class HFCacheRunner:
     def _cache_bytes(self, length: int) -> int:
         rows = [InputRow([Context([*range(length)])])]
         cache = self._caller.run(rows, None, length, range(length - 1, length)).cache
-        if self._capabilities.batching is Batching.PADDED and not caches.can_pad(cache):
+        if self._support.batching is Batching.PADDED and not caches.can_pad(cache):
             raise TypeError("This cache cannot be padded.")
-        if self._capabilities.batching is not Batching.UNCACHED and cache is None:
+        if self._support.batching is not Batching.UNCACHED and cache is None:
             raise TypeError("This model returns no cache.")
         return size_of(cache)

@@ -1,6 +1,5 @@
 """Runs the model's own forward pass on one flat batch, with attention over cache slots."""
 
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
@@ -10,13 +9,12 @@ from transformers import PreTrainedModel
 
 from rollout_grpc.model.conventions import dtype_of, use_attention
 from rollout_grpc.model.experts import ExpertRecorder
-from rollout_grpc.model.lora import adapted
 from rollout_grpc.multimodal.encoder import Vision
 from rollout_grpc.ops import kv_cache
-from rollout_grpc.ops.attention import IMPLEMENTATION, ShapeRecorder, StepAttention
+from rollout_grpc.ops.attention import IMPLEMENTATION, Attention, ShapeRecorder
 from rollout_grpc.ops.batch import FlatBatch
-from rollout_grpc.ops.cpu.tuning import Tuning
-from rollout_grpc.runners.interface import Context
+from rollout_grpc.ops.operators import Operators
+from rollout_grpc.runners.interface import Capabilities, Context
 from rollout_grpc.scheduling.plan import Span
 
 
@@ -26,56 +24,71 @@ class PagedRunner:
     def __init__(
         self,
         model: PreTrainedModel,
-        tuning: Tuning,
+        operators: Operators,
         recorder: ExpertRecorder,
         vision: Vision | None,
     ) -> None:
         use_attention(model, IMPLEMENTATION)
         self._model, self._device, self._dtype = model, model.device, dtype_of(model)
-        self._modules = dict(model.named_modules())
-        self._attention, self._recorder, self._vision = tuning.attention, recorder, vision
-        self.summary = tuning.summary
-        self.batch_invariant = tuning.batch_invariant
+        self._operators, self._recorder, self._vision = operators, recorder, vision
         shapes = ShapeRecorder()
-        self._run(FlatBatch([Span([0], 0, array("i", [0]), [0], 1)], self._device), shapes)
+        self._run(FlatBatch([Span.of([0], [0])], self._device), shapes, None)
         self._shapes = shapes.shapes
-        self.bytes_per_token = kv_cache.bytes_per_token(self._shapes, self._dtype)
+        self.capabilities = Capabilities(
+            summary=operators.summary,
+            bytes_per_token=kv_cache.bytes_per_token(self._shapes, self._dtype),
+            shares_prefixes=True,
+            chunked_prefill=True,
+            takes_future_tokens=True,
+            batch_invariant=operators.batch_invariant,
+            adapters_batch_invariant=False,
+        )
         self.allocate(1)
 
     def allocate(self, slots: int) -> None:
         self._cache = kv_cache.KVCache(self._shapes, slots, self._dtype, self._device)
-        # By slot. Sequences that want routes share slots only with others that do.
-        self._routes = np.empty((slots, *self._recorder.shape), np.int32)
+        # By slot. Sequences that want routed experts share slots only with others that do.
+        self._experts = np.empty((slots, *self._recorder.shape), np.int32)
 
     def forget(self) -> None:
         if self._vision:
             self._vision.forget()
 
-    def forward(self, spans: Sequence[Span], contexts: Sequence[Context]) -> torch.Tensor:
-        batch = FlatBatch(spans, self._device)
-        self._cache.reserve(int(batch.writes.max()) + 1)
-        attention = self._attention(batch, self._cache)
-        if not any(context.lora or context.images or context.routing for context in contexts):
-            return self._run(batch, attention)
-
-        loras = dict.fromkeys(context.lora for context in contexts if context.lora)
-        rows = {lora: batch.rows_of([c.lora is lora for c in contexts]) for lora in loras}
-        routed = any(context.routing for context in contexts)
-        attention.hooked = bool(rows) or routed
+    def forward(
+        self,
+        spans: Sequence[Span],
+        contexts: Sequence[Context],
+        future_tokens: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        batch, operators = FlatBatch(spans, self._device), self._operators
+        special = [c for c in contexts if c.lora or c.images or c.routing]
+        loras = dict.fromkeys(context.lora for context in special if context.lora)
+        routed = any(context.routing for context in special)
         with ExitStack() as hooks:
             if self._vision and (parts := list(self._image_rows(self._vision, batch, contexts))):
                 hooks.enter_context(self._vision.embedded(parts))
-            with adapted(self._modules, rows, batch.rows), self._recorder.recording(routed):
-                logits = self._run(batch, attention)
+            if loras:
+                rows = {lora: batch.rows_of([c.lora is lora for c in contexts]) for lora in loras}
+                hooks.enter_context(operators.adapted(rows, batch.rows))
+            if routed:
+                hooks.enter_context(self._recorder.recording())
+            with operators.step(batch, self._cache, hooked=routed or bool(loras)):
+                logits = self._run(batch, operators.attention, future_tokens)
         if routed:
-            self._report_routes(batch, contexts)
+            self._report_experts(batch, contexts)
         return logits
 
-    def _run(self, batch: FlatBatch, attention: StepAttention) -> torch.Tensor:
+    def _run(
+        self, batch: FlatBatch, attention: Attention, future_tokens: torch.Tensor | None
+    ) -> torch.Tensor:
+        inputs = batch.tensor(np.concatenate([batch.token_ids, batch.positions, batch.logit_rows]))
+        tokens, positions, logit_rows = inputs.tensor_split((batch.rows, 2 * batch.rows))
+        if future_tokens is not None:
+            tokens = torch.where(tokens < 0, future_tokens[(~tokens).clamp(min=0)], tokens)
         logits: torch.Tensor = self._model(
-            input_ids=batch.tensor(batch.token_ids[None]),
-            position_ids=batch.tensor(batch.positions[None]),
-            logits_to_keep=batch.tensor(batch.logit_rows),
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=logit_rows,
             use_cache=False,
             step_attention=attention,
         ).logits
@@ -87,18 +100,19 @@ class PagedRunner:
         """The embeddings of the image tokens in the batch, each run with its first row."""
         for span, index, row in zip(batch.spans, batch.order, batch.first_rows, strict=True):
             placed, lora = contexts[index].images, contexts[index].lora
-            if not placed or span.start >= placed.end or len(span.slots) <= placed.starts[0]:
+            if not placed or span.start >= placed.end or span.stop <= placed.starts[0]:
                 continue
-            with adapted(self._modules, {lora: slice(None)} if lora else {}):
+            with self._operators.adapted({lora: slice(None)} if lora else {}):
                 embeddings = vision.embeddings(placed.images, lora)
             for start, rows in zip(placed.starts, embeddings, strict=True):
-                first, stop = max(start, span.start), min(start + len(rows), len(span.slots))
+                first, stop = max(start, span.start), min(start + len(rows), span.stop)
                 if first < stop:
                     yield int(row) + first - span.start, rows[first - start : stop - start]
 
-    def _report_routes(self, batch: FlatBatch, contexts: Sequence[Context]) -> None:
+    def _report_experts(self, batch: FlatBatch, contexts: Sequence[Context]) -> None:
         written = batch.writes >= 0
-        self._routes[batch.writes[written]] = self._recorder.routes()[written]
+        self._experts[batch.writes[written]] = self._recorder.chosen()[written]
         for span, index in zip(batch.spans, batch.order, strict=True):
             if span.logits and (routing := contexts[index].routing):
-                routing.add(routing.known, self._routes[span.slots[routing.known :].tolist()])
+                slots = self._cache.table[span.row, routing.known : span.stop].tolist()
+                routing.add(routing.known, self._experts[slots])

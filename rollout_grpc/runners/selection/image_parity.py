@@ -2,7 +2,6 @@
 
 import io
 import logging
-from array import array
 
 import torch
 from transformers import PreTrainedModel
@@ -60,11 +59,11 @@ class ImageParityCheck:
             runner.allocate(length)
             logits = []
             for start, stop in steps:
-                slots, wanted = array("i", range(stop)), stop - start if start else 1
-                span = Span(tokens[start:stop], start, slots, [*range(start, stop)], wanted)
+                span = Span.of(tokens[start:stop], range(stop), start=start)
+                span.logits = stop - start if start else 1
                 logits.append(runner.forward([span], [context]))
         except Exception:  # A model that is called in a way it does not expect may raise anything.
-            _log.debug("A runner failed its trial with an image.", exc_info=True)
+            _log.debug("A runner failed the parity check with an image.", exc_info=True)
             return False
         return agree(torch.cat(logits), self._expected, self._dtype)
 

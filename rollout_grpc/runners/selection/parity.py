@@ -2,7 +2,6 @@
 
 import logging
 import random
-from array import array
 from collections.abc import Callable
 
 import torch
@@ -78,12 +77,12 @@ class ParityCheck:
             ]
             return runner if agree(torch.cat(logits), self._expected, self._dtype, slack) else None
         except Exception:  # A model that is called in a way it does not expect may raise anything.
-            _log.debug("A runner failed its trial.", exc_info=True)
+            _log.debug("A runner failed the parity check.", exc_info=True)
             return None
 
     def _span(self, sequence: int, start: int, stop: int) -> Span:
         slots, token_ids = _SEQUENCES[sequence][:stop], self._tokens[sequence][start:stop]
-        return Span(token_ids, start, array("i", slots), slots[start:], stop - start)
+        return Span.of(token_ids, slots, row=sequence, start=start)
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, slack: int = 1) -> bool:

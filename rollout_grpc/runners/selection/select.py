@@ -13,9 +13,11 @@ from rollout_grpc.model.conventions import dtype_of, use_attention
 from rollout_grpc.model.experts import ExpertRecorder
 from rollout_grpc.multimodal.encoder import Vision
 from rollout_grpc.multimodal.processing import ImageReader
-from rollout_grpc.ops.cpu.tuning import Tuning, tune
+from rollout_grpc.ops.cpu.operators import CpuOperators
+from rollout_grpc.ops.operators import Operators
+from rollout_grpc.ops.portable.operators import PortableOperators
 from rollout_grpc.runners.hf_cache.batches import Batching
-from rollout_grpc.runners.hf_cache.runner import Capabilities, HFCacheRunner
+from rollout_grpc.runners.hf_cache.runner import CacheSupport, HFCacheRunner
 from rollout_grpc.runners.interface import Runner
 from rollout_grpc.runners.paged.runner import PagedRunner
 from rollout_grpc.runners.selection.image_parity import ImageParityCheck
@@ -26,7 +28,7 @@ from rollout_grpc.runners.selection.upcast import upcast
 FLAT, NATIVE = "flat", "native"
 _LONG = 512
 # A 16-bit model may have rounded tables of its own, which its cache and its forward pass use in
-# different ways. That error stays in float32, and is allowed for if no capabilities is free of it.
+# different ways. That error stays in float32, and is allowed for if every use of the cache has it.
 _ROUNDED_CONSTANTS = 50
 _FLAT_FITS = "only attention mixes its tokens, and a flat batch reproduces its logits"
 _FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward pass"
@@ -45,11 +47,11 @@ class RunnerConfig:
 class SelectedRunner:
     runner: Runner
     name: str
+    """For people to read. The engine goes by the runner's capabilities."""
     reason: str
     images: ImageReader | str
     """What reads them, or why the model gets none."""
     routing_refusal: str
-    bytes_per_sequence: int = 0
 
 
 def select_runner(
@@ -104,7 +106,7 @@ class _Selection:
                 return self._native(self._image_parity.flat_obstacle)
             self._refuse_images(f"{self._image_parity.flat_obstacle}, so they need --runner native")
         if not obstacle and (runner := self._flat()):
-            return self._choice(runner, FLAT, "--runner asks for it" if forced else _FLAT_FITS)
+            return self._selected(runner, FLAT, "--runner asks for it" if forced else _FLAT_FITS)
         if forced:
             raise StartupError(
                 f"The flat runner cannot serve this model exactly: {obstacle or _FLAT_DIFFERS}. "
@@ -115,42 +117,40 @@ class _Selection:
     def _flat(self) -> Runner | None:
         model = self._model
         own = model.config.get_text_config(decoder=True)._attn_implementation
-        for tuning in self._tunings(flat=True):
-            build = partial(PagedRunner, model, tuning, self._recorder, self._vision)
+        for operators in self._operators(paged=True):
+            build = partial(PagedRunner, model, operators, self._recorder, self._vision)
             if runner := self._parity.attempt(build):
                 return runner
         use_attention(model, own)
         return None
 
     def _native(self, reason: str) -> SelectedRunner:
-        for capabilities in self._exact_capabilities():
-            for tuning in self._tunings(flat=False):
-                runner = self._parity.attempt(
-                    partial(self._native_runner, capabilities, tuning.summary)
-                )
-                if isinstance(runner, HFCacheRunner):
-                    return self._choice(runner, NATIVE, reason, runner.bytes_per_sequence)
+        for support in self._exact_cache_support():
+            for operators in self._operators(paged=False):
+                if runner := self._parity.attempt(partial(self._native_runner, support, operators)):
+                    return self._selected(runner, NATIVE, reason)
         raise StartupError(
             f"This model cannot be served exactly in {self._dtype}: "
             "its logits for a sequence's start differ from those for the whole sequence."
         )
 
-    def _native_runner(self, capabilities: Capabilities, routes: str = "") -> Runner:
-        return HFCacheRunner(self._model, capabilities, routes, self._recorder, self._vision)
+    def _native_runner(self, support: CacheSupport, operators: Operators) -> Runner:
+        return HFCacheRunner(self._model, support, operators, self._recorder, self._vision)
 
-    def _exact_capabilities(self) -> Iterator[Capabilities]:
+    def _exact_cache_support(self) -> Iterator[CacheSupport]:
         """Judged in float32: a lost recurrent state can cost less than rounding to 16 bits does."""
         parity, precision = self._precise_parity()
+        portable = PortableOperators(self._model)
         for slack in (1,) if parity is self._parity else (1, _ROUNDED_CONSTANTS):
-            for capabilities in self._cached_capabilities():
+            for support in self._cache_candidates():
                 with precision():
-                    exact = parity.attempt(partial(self._native_runner, capabilities), slack)
+                    exact = parity.attempt(partial(self._native_runner, support, portable), slack)
                 if exact:
-                    yield capabilities
+                    yield support
         # Such a model mixes tokens in a way of its own, which may show only in a long text.
         with precision():
             parity.require_causal(min(self._config.context // 2, _LONG))
-        yield Capabilities(Batching.UNCACHED, False, self._step_tokens)
+        yield CacheSupport(Batching.UNCACHED, False, self._step_tokens)
 
     def _precise_parity(self) -> tuple[ParityCheck, Callable[[], AbstractContextManager[None]]]:
         if self._dtype != torch.float32:
@@ -163,7 +163,7 @@ class _Selection:
                 self._progress("The model does not run in float32, so its check is a rough one")
         return self._parity, nullcontext
 
-    def _cached_capabilities(self) -> list[Capabilities]:
+    def _cache_candidates(self) -> list[CacheSupport]:
         """From the fastest on."""
         batchings = [Batching.PADDED, Batching.EQUAL, Batching.ALONE]
         if self._config.deterministic:
@@ -171,31 +171,27 @@ class _Selection:
         elif reads_cache_length(self._model, self._config.context):
             batchings = batchings[1:]
         return [
-            Capabilities(b, chunks, self._step_tokens)
+            CacheSupport(b, chunks, self._step_tokens)
             for b in batchings
             for chunks in (True, False)
         ]
 
-    def _tunings(self, *, flat: bool) -> Iterator[Tuning]:
-        """Asking for the next one takes the last one out of the model."""
-        if not self._config.portable:
-            tuning = tune(self._model, deterministic=self._config.deterministic, flat=flat)
-            yield tuning
+    def _operators(self, *, paged: bool) -> Iterator[Operators]:
+        """From the fastest on. Asking for the next ones takes the last ones out of the model."""
+        if not self._config.portable and self._model.device.type == "cpu":
+            tuned = CpuOperators(self._model, deterministic=self._config.deterministic, paged=paged)
+            yield tuned
             self._progress(
-                "The tuned routes do not reproduce this model's logits; leaving them out"
+                "The tuned operators do not reproduce this model's logits; leaving them out"
             )
-            tuning.undo()
-        yield Tuning()
+            tuned.uninstall()
+        yield PortableOperators(self._model)
 
-    def _choice(
-        self, runner: Runner, name: str, reason: str, state_bytes: int = 0
-    ) -> SelectedRunner:
+    def _selected(self, runner: Runner, name: str, reason: str) -> SelectedRunner:
         if self._image_parity and not self._image_parity.passes(runner):
             self._refuse_images(f"the {name} runner does not reproduce its logits for an image")
         runner.forget()
-        return SelectedRunner(
-            runner, name, reason, self._images, self._recorder.refusal, state_bytes
-        )
+        return SelectedRunner(runner, name, reason, self._images, self._recorder.refusal)
 
     def _refuse_images(self, reason: str) -> None:
         self._images = f"This model cannot be served exactly with images: {reason.rstrip('.')}."

@@ -6,8 +6,8 @@ import torch
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.sampling.logits import row_sums
 from rollout_grpc.sampling.randomness import uniforms
-from rollout_grpc.sampling.sampler import DrawRequest, draw
-from rollout_grpc.sampling.scoring import Targets, score
+from rollout_grpc.sampling.scoring import Targets
+from tests.support.sampling import Request, sample, score
 
 
 @pytest.fixture
@@ -25,13 +25,13 @@ def test_sums(logits):
 
 
 @pytest.mark.parametrize("top_p", [1, 0.95])
-def test_draws(logits, top_p):
+def test_samples(logits, top_p):
     requests = [
-        DrawRequest(SamplingParams(top_p=top_p), uniforms(row, 0, 0), [], 5 if row else 500)
+        Request(SamplingParams(top_p=top_p), uniforms([(row, 0, 0)])[0], [], 5 if row else 500)
         for row in range(len(logits))
     ]
-    alone = [draw(row[None], [request])[0] for row, request in zip(logits, requests, strict=True)]
-    assert draw(logits, requests) == alone
+    alone = [sample(row[None], [request])[0] for row, request in zip(logits, requests, strict=True)]
+    assert sample(logits, requests) == alone
 
 
 def test_scores(logits):

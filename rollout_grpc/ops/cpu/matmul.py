@@ -1,4 +1,4 @@
-"""The routes for a linear layer on a CPU, and the probe that chooses among them."""
+"""The ways to multiply in a linear layer on a CPU, and the probe that chooses among them."""
 
 import math
 import time
@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-Route = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Matmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 FEW_ROWS = 48
 """Up to here a product is limited by memory, and beyond it by arithmetic."""
 
 _PROBE_BYTES = 32 << 20
-# One timing on a busy machine is rough, so a route must be clearly faster to displace the first.
+# One timing on a busy machine is rough, so a matmul must be clearly faster to displace the first.
 _CLEARLY_FASTER = 1.5
 
 
@@ -25,7 +25,7 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return out
 
 
-def torch_routes(dtype: torch.dtype) -> dict[str, Route]:
+def torch_matmuls(dtype: torch.dtype) -> dict[str, Matmul]:
     """oneDNN's operator is private, so it is offered only after it has given a right answer."""
     x, weight = torch.arange(12).view(3, 4).to(dtype), torch.arange(8).view(2, 4).to(dtype)
     try:
@@ -35,9 +35,9 @@ def torch_routes(dtype: torch.dtype) -> dict[str, Route]:
     return ({"oneDNN": onednn_linear} if works else {}) | {"torch": functional.linear}
 
 
-def fastest(routes: Mapping[str, Route], layers: Sequence[nn.Linear], rows: int) -> str:
-    """Times the routes, in turns, on the model's first layers. The first route is preferred."""
-    first = next(iter(routes))
+def fastest(matmuls: Mapping[str, Matmul], layers: Sequence[nn.Linear], rows: int) -> str:
+    """Times the matmuls, in turns, on the model's first layers. The first matmul is preferred."""
+    first = next(iter(matmuls))
     weights: list[torch.Tensor] = []
     room = _PROBE_BYTES
     for layer in layers:
@@ -45,26 +45,26 @@ def fastest(routes: Mapping[str, Route], layers: Sequence[nn.Linear], rows: int)
         room -= weights[-1].nbytes
         if room <= 0:
             break
-    if len(routes) == 1 or room > 0:  # In a model this small, the products do not matter.
+    if len(matmuls) == 1 or room > 0:  # In a model this small, the products do not matter.
         return first
     inputs = [weight.new_ones((rows, weight.shape[1])) for weight in weights]
-    seconds = dict.fromkeys(routes, math.inf)
+    seconds = dict.fromkeys(matmuls, math.inf)
     for _ in range(3):
-        for name, route in routes.items():
+        for name, matmul in matmuls.items():
             began = time.perf_counter()
             for x, weight in zip(inputs, weights, strict=True):
-                route(x, weight, None)
+                matmul(x, weight, None)
             seconds[name] = min(seconds[name], time.perf_counter() - began)
     seconds[first] /= _CLEARLY_FASTER
     return min(seconds, key=seconds.__getitem__)
 
 
-class RoutedLinear:
+class TunedLinear:
     """Stands in for `layer.forward`."""
 
-    def __init__(self, layer: nn.Linear, few: Route, many: Route) -> None:
+    def __init__(self, layer: nn.Linear, few: Matmul, many: Matmul) -> None:
         self._layer, self._few, self._many = layer, few, many
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        route = self._few if x.numel() <= FEW_ROWS * x.shape[-1] else self._many
-        return route(x, self._layer.weight, self._layer.bias)
+        matmul = self._few if x.numel() <= FEW_ROWS * x.shape[-1] else self._many
+        return matmul(x, self._layer.weight, self._layer.bias)

@@ -1,0 +1,53 @@
+"""The sampler and the scorer, with plain values in and out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout_grpc.core.generation import SamplingParams
+from rollout_grpc.sampling.logits import NO_TOP
+from rollout_grpc.sampling.processors import RepetitionPenalty
+from rollout_grpc.sampling.sampler import NO_MASK, SampleSettings, Sampling
+from rollout_grpc.sampling.scoring import Scoring
+
+
+class Request(NamedTuple):
+    params: SamplingParams
+    uniforms: tuple[float, float]
+    history: list[int] = []  # noqa: RUF012
+    top_logprobs: int = 0
+    return_mask: bool = False
+
+
+class Token(NamedTuple):
+    token_id: int
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+    mask: list[int]
+
+
+def sample(logits, requests, **options):
+    settings = []
+    for params, _, history, *wanted in requests:
+        penalties = [RepetitionPenalty(params.repetition_penalty, history)] if history else []
+        settings.append(SampleSettings(params, penalties, *wanted))
+    uniforms = np.array([request.uniforms for request in requests], np.float32)
+    got = Sampling(logits, settings, uniforms, **options).read()
+    return [
+        Token(token, logprob, *top_of(got, row), got.masks.get(row, NO_MASK).tolist())
+        for row, (token, logprob) in enumerate(zip(got.token_ids, got.logprobs, strict=True))
+    ]
+
+
+def score(logits, targets):
+    """`None` for a row that is not finite."""
+    got = Scoring(logits, targets).read()
+    return [
+        None if np.isnan(logprob) else (logprob, rank, *top_of(got, row))
+        for row, (logprob, rank) in enumerate(zip(got.logprobs, got.ranks, strict=True))
+    ]
+
+
+def top_of(results, row):
+    return [part.tolist() for part in results.tops.get(row, NO_TOP)]
