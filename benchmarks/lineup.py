@@ -42,5 +42,6 @@ def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
         entries["deterministic"] = Entry(
             "--deterministic", "rollout:Rollout --deterministic", ("group", "single")
         )
+        entries["released"] = Entry("first release", "rollout:Released", (*_SAMPLING, "score"))
         entries["no-compiler"] = Entry("no compiler", "rollout:WithoutCompiler", ("group",))
     return entries

@@ -4,9 +4,11 @@ import asyncio
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders.base import Contender, Setup
+from benchmarks.released import released_tree
 from benchmarks.workloads import SCORE_K, SCORE_START, TRUNCATION, Completion, Job, Tokens
 from rollout_client import AsyncRolloutClient
 
@@ -14,6 +16,9 @@ CACHE_TOKENS = 16_384
 
 
 class Rollout(Contender):
+    source: Path | None = None
+    """The folder that the server is imported from."""
+
     def __init__(self, setup: Setup, *flags: str) -> None:
         options = {
             "model": setup.model,
@@ -26,7 +31,7 @@ class Rollout(Contender):
         command = [sys.executable, "-m", "rollout_grpc.serve", "--exit-with-stdin", *flags]
         command += [f"--{name}={value}" for name, value in options.items()]
         self._server = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=self.source
         )
         assert self._server.stdout is not None
         line = next(line for line in self._server.stdout if line.startswith("Listening on "))
@@ -71,4 +76,10 @@ class Rollout(Contender):
 class WithoutCompiler(Rollout):
     def __init__(self, setup: Setup) -> None:
         os.environ["CC"] = "false"
+        super().__init__(setup)
+
+
+class Released(Rollout):
+    def __init__(self, setup: Setup) -> None:
+        self.source = released_tree()
         super().__init__(setup)

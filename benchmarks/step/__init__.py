@@ -1,0 +1,1 @@
+"""What a step costs the host, apart from the model's arithmetic."""
