@@ -29,11 +29,11 @@ def save_model(folder: str) -> None:
         | {"num_attention_heads": 1, "max_position_embeddings": 16_384}
     )
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: i for i, character in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
 
 
 def in_the_engine(source: Path, model: str) -> dict[str, float]:

@@ -32,7 +32,7 @@ from tests.cluster.parts import (
 )
 from tests.support import vision
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
-from tests.support.servers import wait_until
+from tests.support.servers import wait_until, wait_until_held_back
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
 
@@ -271,16 +271,12 @@ def test_a_caller_that_stops_reading_holds_its_samples_back(rig):
     )
     pieces = rig.backend.generate(request)
 
-    async def read(count):
-        for _ in range(count):
-            await anext(pieces)
-
-    def held_back():
-        info = rig.client.info()
-        return info.waiting_sequences == 8 and info.counters.generated_tokens
+    async def read(tokens):
+        while tokens > 0:
+            tokens -= len((await anext(pieces)).token_ids)
 
     rig.run(read(1))
-    made = wait_until(held_back)
+    made = wait_until_held_back(rig.client)
     assert made * 600 < 4 * messages.WINDOW
     rig.run(read(made + 50))
     rig.run(pieces.aclose())

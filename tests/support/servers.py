@@ -83,3 +83,14 @@ def running_server(model, *flags, **options):
     with starting_server(model, *flags, **options) as server:
         server.address = server.wait_for(r"^Listening on (.+)\n")[1]
         yield server
+
+
+def wait_until_held_back(client, after=0):
+    """Until the count of sampled tokens, having passed `after`, stands still. Gives that count."""
+
+    def still():
+        before = client.info().counters.generated_tokens
+        time.sleep(0.5)
+        return after < before == client.info().counters.generated_tokens and before
+
+    return wait_until(still, 60)

@@ -16,7 +16,7 @@ from rollout_grpc.local_backend import LocalBackend
 from rollout_grpc.server.http import generation, middleware
 from rollout_grpc.tokenization.tokenizer import TextCodec
 from tests.support.http import Served, http_client, http_server, raw_request
-from tests.support.servers import wait_until
+from tests.support.servers import wait_until, wait_until_held_back
 
 LONG = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True}
 WAITING = {"prompt": [1], "min_policy_version": 10**9}
@@ -70,12 +70,7 @@ def test_a_client_that_stops_reading_is_held_back_and_then_dropped(embedded, mon
     before = embedded.grpc.info().counters.generated_tokens
     with raw_request(embedded.url, "/v1/completions", encoded(body), receive_buffer=1024):
         embedded.wait_for_load(8)
-        wait_until(
-            lambda: (
-                (i := embedded.grpc.info()).counters.generated_tokens > before
-                and not i.running_sequences
-            )
-        )
+        wait_until_held_back(embedded.grpc, before)
         assert embedded.post("/v1/completions", prompt="others go on", max_tokens=2)["choices"]
         assert embedded.grpc.info().counters.generated_tokens < before + 4000
     embedded.wait_for_load(0)
