@@ -295,7 +295,7 @@ def test_requests_leave_a_silent_replica_and_a_failed_engine(rig, models, monkey
         raise SystemError("The device fell off the bus.")
 
     restarts = rig.client.info().replicas[0].restarts
-    rig.actors[0].backend._engine._executor.execute = fail
+    rig.actors[0].backend._engine._executor._launch = fail
     assert_serves(rig.client, models[0], 0, [7, 8, 9])
     assert rig.client.info().replicas[0].restarts == restarts + 1
 
