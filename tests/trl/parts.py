@@ -9,14 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl.chat_template_utils import qwen3_template
-from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from rollout_client import AsyncRolloutClient, RolloutClient, WeightMismatchError
-from rollout_client.trl import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig
-from tests.support.models import VOCAB_SIZE, tiny_tokenizer
+from rollout_client.trl import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig, GRPOTrainer
+from tests.support.models import VOCAB_SIZE, oracle_logprobs, tiny_model, tiny_tokenizer
 
 TOOL_TEMPLATE = (
     "{% for message in messages %}"
@@ -31,6 +32,7 @@ TOOL_TEMPLATE = (
 
 
 GAP = "sampling/sampling_logp_difference/max"
+TOKENS = list(range(40, 60))
 # Precision and the device are left to the defaults, which must suit a CPU.
 SETTINGS = {
     "max_steps": 2,
@@ -62,6 +64,59 @@ def train_async_grpo(model_folder, address, folder, **changes):
     assert steps(trainer)[0][GAP] < 1e-3
     assert_serves_what_was_trained(address, trainer, model_folder)
     return trainer
+
+
+def make_trainer(kind, model, folder, peft_config=None, **changes):
+    """For three steps, each large enough to show in the logprobs."""
+    changes = {"max_steps": 3, "learning_rate": 0.01} | changes
+    given = {"train_dataset": prompts(), "peft_config": peft_config}
+    if not isinstance(model, str):
+        given["processing_class"] = tiny_tokenizer()
+    if kind == "sync":
+        args = grpo_config(folder, **changes)
+        return GRPOTrainer(model, low_ids, args, eval_dataset=prompts(4), **given)
+    if kind == "async":
+        return AsyncGRPOTrainer(model, low_ids, config(folder, **changes), **given)
+    from tests.trl import distilling
+
+    return distilling.Recording(model, distilling.config(folder, **changes), **given)
+
+
+def train_and_compare(trainer):
+    """At the last step the server must score as a plain forward pass of the trained model does."""
+    seen = []
+
+    def score():
+        seen.append(logprobs_of(trainer.policy.score_top_k(TOKENS)))
+
+    trainer.add_callback(AfterStep(1, score))
+    trainer.add_callback(AfterStep(3, score))
+    trainer.train()
+    trainer.model.set_attn_implementation("eager")
+    with torch.compiler.set_stance("force_eager"):
+        expected = oracle_logprobs(trainer.model.eval(), TOKENS[:1], TOKENS[1:])
+    first, last = seen
+    assert last == pytest.approx(expected, abs=1e-3)
+    assert first != pytest.approx(expected, abs=0.02)
+
+
+def snapshot_of(trainer):
+    model = tiny_model()
+    model.load_state_dict(trainer.model.state_dict())
+    return model
+
+
+def logprobs_of(scores):
+    return [position.logprob for position in scores.positions]
+
+
+def rollouts(group):
+    """What a `rollout_func` returns, for samples of the prompt [5, 6]."""
+    return {
+        "prompt_ids": [[5, 6]] * len(group),
+        "completion_ids": [list(sample.token_ids) for sample in group],
+        "logprobs": [list(sample.logprobs) for sample in group],
+    }
 
 
 def assert_serves_what_was_trained(address, trainer, model_folder):
@@ -209,6 +264,17 @@ class NotingTurns(AsyncRolloutLoop):
         }
         write_note(self.config.output_dir, **note)
         return turn
+
+
+class OutsideLoop(AsyncRolloutLoop):
+    """Like an outside agent, it has a client of its own and names no adapter."""
+
+    async def setup(self):
+        self._client = AsyncRolloutClient(self.config.rollout_server)
+
+    async def generate_one_turn(self, prompt_ids):
+        (sample,) = await self._client.generate(prompt_ids, max_tokens=4)
+        return TurnRecord(prompt_ids, list(sample.token_ids), list(sample.logprobs))
 
 
 class AfterStep(TrainerCallback):

@@ -92,7 +92,6 @@ REFUSED = {
         ({"rollout_server": ADDRESS, "vllm_max_model_length": 64}, "with --max-model-len"),
         ({"generation_kwargs": {"logit_bias": {}}}, "has 'logit_bias'"),
         ({"generation_kwargs": {"stop_token_ids": ["</a>"]}}, "stop_token_ids"),
-        ({"repetition_penalty": 1.1}, "vllm_importance_sampling_correction=False"),
     ],
     AsyncDistillationConfig: [
         ({}, "no teacher"),

@@ -1,6 +1,7 @@
 """Real runs of TRL's synchronous trainer."""
 
 import logging
+import re
 import time
 
 import pytest
@@ -37,6 +38,35 @@ def test_every_batch_is_sampled_from_the_trainers_weights(method, model_folder, 
         assert step["grad_norm"] > 0
     assert steps(trainer)[0]["sampling/startup_logprob_gap"] < 1e-3
     parts.assert_serves_what_was_trained(address, trainer, model_folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "notice"),
+    [
+        ({"top_p": 0.9}, "has no importance sampling correction, because top_p"),
+        ({"min_p": 0.1}, "has no importance sampling correction, because top_p and min_p"),
+        ({"repetition_penalty": 1.1, "top_k": 9}, "has no .* because repetition_penalty"),
+        ({"loss_type": "vespo"}, "has no .* because the VESPO loss"),
+        ({"top_p": 0.9, "top_k": 9}, "gains .* over the top-k candidates"),
+        ({"use_vllm": True}, None),
+        ({"top_p": 0.9, "vllm_importance_sampling_correction": False}, None),
+    ],
+    ids=str,
+)
+def test_a_script_that_never_used_vllm_trains_and_hears_of_a_change_to_its_loss(
+    options, notice, model_folder, address, tmp_path, caplog
+):
+    args = grpo_config(tmp_path, rollout_server=address, **options)
+    trainer = GRPOTrainer(model_folder, low_ids, args, prompts())
+    with caplog.at_level(logging.WARNING):
+        trainer.train()
+
+    said = [message for message in caplog.messages if message.startswith("The loss")]
+    assert [bool(re.search(notice, message)) for message in said] == [True] * bool(notice)
+    assert [step["grad_norm"] > 0 for step in steps(trainer)] == [True] * 2
+    ratio = steps(trainer)[-1].get("sampling/importance_sampling_ratio/mean")
+    is_corrected = "gains" in (notice or "") or "use_vllm" in options
+    assert ratio == (pytest.approx(1, abs=1e-3) if is_corrected else None)
 
 
 def test_a_resumed_run_and_a_later_evaluation_send_their_own_weights(
@@ -101,11 +131,7 @@ def test_a_rollout_func_finds_the_server_awake_for_each_batch_of_a_step(
         assert trainer.rollout_client.info().sleep_level is SleepLevel.AWAKE
         group = trainer.rollout_client.generate([5, 6], n=len(prompts), max_tokens=4)
         batches.append(group)
-        return {
-            "prompt_ids": [[5, 6]] * len(group),
-            "completion_ids": [list(sample.token_ids) for sample in group],
-            "logprobs": [list(sample.logprobs) for sample in group],
-        }
+        return parts.rollouts(group)
 
     batches = []
     two_batches = {"gradient_accumulation_steps": 2, "steps_per_generation": 1, "max_steps": 1}

@@ -10,7 +10,6 @@ from peft import LoraConfig
 
 from rollout_client import RolloutClient
 from rollout_client.trl import AsyncGRPOTrainer
-from rollout_client.trl.internals.tensors import plain_tensors
 from rollout_grpc.core.errors import StartupError, UnauthenticatedError
 from tests.support.models import oracle_logprobs, tiny_model
 from tests.support.servers import wait_until
@@ -83,7 +82,13 @@ def test_lora_trains_with_tools_and_an_environment_on_a_model_in_memory(
     assert args.token_budget == 400
 
     base = tiny_model("qwen3")
-    assert all(map(torch.equal, plain_tensors(trainer.model).values(), base.parameters()))
+    assert all(
+        map(
+            torch.equal,
+            (p for n, p in trainer.model.named_parameters() if "lora_" not in n),
+            base.parameters(),
+        )
+    )
     trainer.model.set_attn_implementation("eager")
     adapted = oracle_logprobs(trainer.model.eval(), tokens[:1], tokens[1:])
     assert seen["logprobs"] == pytest.approx(adapted, abs=1e-3)

@@ -1,4 +1,4 @@
-"""Both GRPO trainers under `accelerate launch`, with two CPU processes on gloo."""
+"""Both GRPO trainers under `accelerate launch`, whole and sharded, on two gloo processes."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.programs import ROOT, run
+from tests.trl import sharded
 from tests.trl.parts import GAP
 
 
@@ -52,3 +53,27 @@ def test_every_rank_learns_why_a_run_ended(ranks):
     main, other = (rank["error"] for rank in ranks)
     assert "Gave up after 0.5 s" in main
     assert other == f"The main process failed with UnavailableError: {main}"
+
+
+def test_the_other_ranks_wait_for_a_batch_that_outlasts_the_groups_timeout(ranks):
+    for run_ in ranks[0]["slow"]:
+        assert [step[GAP] < 1e-3 for step in run_["steps"]] == [True]
+
+
+@pytest.mark.parametrize("name", sharded.RUNS)
+def test_a_callback_on_one_rank_samples_from_a_sharded_model(name, ranks):
+    main, other = (rank["sharded"][name] for rank in ranks)
+    assert main["share"] + other["share"] == pytest.approx(1, abs=0.01)
+    served, expected = main["logprobs"]
+    assert served == pytest.approx(expected, abs=1e-3)
+    assert [step["grad_norm"] > 0 for step in main["steps"]] == [True] * 3
+    if name == "fsdp2-between-syncs":
+        assert ["cannot send them alone" in refusal for refusal in main["samples"][:2]] == [
+            True
+        ] * 2
+    else:
+        assert main["samples"] == [2, 3, 4]
+
+
+def test_a_lora_under_fsdp2_is_pushed_merged_while_it_has_gradients(ranks):
+    assert ranks[0]["pushes"] == [100, 101, 102]

@@ -1,16 +1,22 @@
 """Run by `accelerate launch`. Each rank writes down what it saw."""
 
 import json
+import multiprocessing
 import sys
+import time
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing import context
 from pathlib import Path
 
 from accelerate import PartialState
 from peft import LoraConfig
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from rollout_client import RolloutClient
 from rollout_client.trl import AsyncGRPOTrainer, GRPOTrainer
 from rollout_grpc.core.control import SleepLevel
-from tests.trl import parts
+from tests.trl import parts, sharded
 
 
 def train(trainer, *, loses_weights=False):
@@ -27,8 +33,34 @@ def train(trainer, *, loses_weights=False):
     return {"steps": parts.steps(trainer), "version": version}
 
 
+@contextmanager
+def short_timeout():
+    """Half a second stands for the default group's 30 minutes."""
+    _set_pg_timeout(timedelta(seconds=0.5))
+    yield
+    _set_pg_timeout(timedelta(minutes=2))
+
+
+class SlowBatch(GRPOTrainer):
+    def _sample(self, *args):
+        time.sleep(2)
+        return super()._sample(*args)
+
+    @short_timeout()
+    def _generate_single_turn(self, *args):
+        return super()._generate_single_turn(*args)
+
+
+def slow_rollouts(prompts, trainer):
+    time.sleep(2 * trainer.accelerator.is_main_process)
+    return parts.rollouts(trainer.policy.generate([5, 6], n=len(prompts), max_tokens=4))
+
+
 def main(model, address, folder):
     seen, batches = {}, []
+    # The workers of all runs are forked from one interpreter, which imports TRL once.
+    multiprocessing.set_forkserver_preload(["__main__", "tests.trl.sharded"])
+    context.SpawnProcess._Popen = vars(context.ForkServerProcess)["_Popen"]
 
     def reward(prompts, completion_ids, **_):
         batches.append([prompt[0]["content"] for prompt in prompts])
@@ -45,6 +77,17 @@ def main(model, address, folder):
     )
     trainer = AsyncGRPOTrainer(model, parts.low_ids, args, parts.prompts())
     seen["async_grpo"] = train(trainer, loses_weights=True)
+
+    args = parts.grpo_config(folder, rollout_server=address, max_steps=1)
+    seen["slow"] = [train(SlowBatch(model, parts.low_ids, args, parts.prompts()))]
+    trainer = GRPOTrainer(
+        model, parts.low_ids, args, parts.prompts(), rollout_func=slow_rollouts, peft_config=lora
+    )
+    trainer.rollout_func = short_timeout()(trainer.rollout_func)
+    seen["slow"].append(train(trainer))
+
+    seen["sharded"] = {name: sharded.train(name, address, folder) for name in sharded.RUNS}
+    seen["pushes"] = sharded.push(address)
 
     args = parts.grpo_config(folder, rollout_server="127.0.0.1:1", vllm_server_timeout=0.5)
     try:

@@ -1,8 +1,7 @@
 """Samples a synchronous trainer's batch, with all of its prompts in flight at once."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,7 @@ from rollout_client.prompts import as_token_ids
 from rollout_client.trl.sampler import Sampler
 from rollout_grpc.core.errors import PreconditionError
 
-_POLL_SECONDS = 0.5
-_REDRAWS = 64
+_MAX_RESAMPLES = 64
 
 
 @dataclass
@@ -50,23 +48,7 @@ class Batch:
     options: GenerateOptions
     banned: tuple[int, ...]
 
-    def run(self, sampler: Sampler, watch: Callable[[], None]) -> list[Completion]:
-        """Calls `watch` meanwhile, on this thread, where weights can be gathered."""
-        loop = asyncio.new_event_loop()
-        task = loop.create_task(self._sample(sampler))
-        try:
-            with ThreadPoolExecutor(1, "rollouts") as thread:
-                running = thread.submit(loop.run_until_complete, task)
-                try:
-                    while not wait([running], _POLL_SECONDS).done:
-                        watch()
-                finally:
-                    loop.call_soon_threadsafe(task.cancel)
-            return running.result()
-        finally:
-            loop.close()
-
-    async def _sample(self, sampler: Sampler) -> list[Completion]:
+    async def sample(self, sampler: Sampler) -> list[Completion]:
         async with sampler:
             groups = await _all([self._sample_group(sampler, group) for group in self.groups])
         return [completion for group in groups for completion in group]
@@ -83,8 +65,8 @@ class Batch:
     async def _finish(
         self, sampler: Sampler, prompt: list[int], sample: Sample, options: GenerateOptions
     ) -> Completion:
-        """Draws a banned token again. The logprobs stay the model's own, as the trainer's are."""
-        done, redraws = Completion(), 0
+        """Resamples a banned token. The logprobs stay the model's own, as the trainer's are."""
+        done, resamples = Completion(), 0
         while True:
             stray = sample.token_ids[-1] in self.banned
             kept = len(sample.token_ids) - stray
@@ -93,11 +75,11 @@ class Batch:
             done.candidates += (await sampler.candidates(sample))[:kept]
             if not stray:
                 return done
-            redraws = 1 if kept else redraws + 1
-            if redraws > _REDRAWS:
+            resamples = 1 if kept else resamples + 1
+            if resamples > _MAX_RESAMPLES:
                 raise PreconditionError(
-                    f"The policy drew its image token, {sample.token_ids[-1]}, {redraws} times in "
-                    "a row, and a completion cannot hold that token. The policy has collapsed."
+                    f"The policy drew its image token, {sample.token_ids[-1]}, {resamples} times "
+                    "in a row, and a completion cannot hold that token. The policy has collapsed."
                 )
             limit = options["max_tokens"]
             rest = options | {"max_tokens": limit and limit - len(done.token_ids)}

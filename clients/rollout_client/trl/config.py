@@ -56,7 +56,7 @@ class RolloutArguments(_Base):
     max_logprob_gap: float | None = field(
         default=None,
         metadata={
-            "help": "Stop at the start if the server's and the trainer's logprobs differ by more "
+            "help": "Stop the run if the server's and the trainer's logprobs differ by more "
             "than this on average. The default follows the dtypes of the two."
         },
     )

@@ -47,10 +47,10 @@ class AsyncDistillationTrainer(DistillationBase):
         )
         self._after_construction()
 
-    def _open_servers(self, servers: Servers) -> Server:
+    def _open_servers(self, model: str, servers: Servers) -> Server:
         args, tokenizer = self.args, self._text_tokenizer
         loading = start_teachers(args, servers, tokenizer)
-        student = super()._open_servers(servers)
+        student = super()._open_servers(model, servers)
         teachers = {
             name: check_teacher(name, server, student, tokenizer)
             for name, server in loading.items()

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollout_client import GenerateOptions
 from rollout_client.trl.internals.distillation import Candidates, DistillationLoopBase
-from rollout_client.trl.sampler import PatientClient, Sampler
+from rollout_client.trl.sampler import RetryingClient, Sampler
 from rollout_client.trl.serving.server import Target
 from rollout_client.trl.teachers import Teacher
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
@@ -37,7 +37,7 @@ class DistillationLoop(DistillationLoopBase):
             self._sampler = Sampler(self._rollout_target, lambda: self.model_version, self._seed)
             await stack.enter_async_context(self._sampler)
             self._scorers = {
-                name: await stack.enter_async_context(PatientClient(target))
+                name: await stack.enter_async_context(RetryingClient(target))
                 for name, target in self._teacher_targets.items()
                 if target.address
             }

@@ -36,12 +36,17 @@ _AS_FLAGS = {
 class GRPOConfig(RolloutArguments, TrlConfig):
     """`trl.GRPOConfig` with `transport`, `rollout_server` and their companions."""
 
+    _loss_notice = ""
+    _drops_correction = False
+
     def __post_init__(self) -> None:
         if self.transport == "http":
             raise ValueError(
                 "transport is 'http', which is for the asynchronous trainers' workers. "
                 "GRPOTrainer takes 'grpc' or 'vllm'."
             )
+        if self.transport == "grpc":
+            self._choose_correction()
         # These turn on what TRL does for any server: syncs, and importance sampling.
         self.use_vllm = True
         if self.transport == "grpc":
@@ -62,6 +67,34 @@ class GRPOConfig(RolloutArguments, TrlConfig):
         if self.temperature == 0:
             self._refuse("temperature", "then a group's samples would all be equal. Raise it.")
         self._sampling_options([])
+
+    def _choose_correction(self) -> None:
+        """Settles whether the loss corrects for the server's logprobs, and what to say about it."""
+        if not self.vllm_importance_sampling_correction:
+            return
+        if obstacle := self._why_no_correction():
+            self.vllm_importance_sampling_correction, self._drops_correction = False, True
+            self._loss_notice = (
+                f"The loss has no importance sampling correction, because {obstacle}. It is the "
+                "loss that TRL computes when it samples in the trainer's process."
+            )
+        elif not self.use_vllm:
+            candidates = ", both taken over the top-k candidates" if self.top_k else ""
+            self._loss_notice = (
+                "The loss gains TRL's importance sampling correction: it is weighted by the ratio "
+                f"of the trainer's probabilities to the server's{candidates}. Set "
+                "vllm_importance_sampling_correction=False to go without it, or use_vllm=True to "
+                "keep it without this notice."
+            )
+
+    def _why_no_correction(self) -> str | None:
+        if self.repetition_penalty != 1:
+            return "repetition_penalty changes the server's logprobs and not the trainer's"
+        if not self.top_k and (self.top_p < 1 or self.min_p):
+            return "top_p and min_p need a top_k, such as 512, to bound each token's candidates"
+        if self.loss_type == "vespo" and "token" not in self.vllm_importance_sampling_mode:
+            return "the VESPO loss needs a vllm_importance_sampling_mode for single tokens"
+        return None
 
     def _server_flags(self) -> list[str]:
         flags = [

@@ -4,6 +4,11 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
+from rollout_client.trl.serving.link import ServerLink
+
+FROM_OUTSIDE = "sampled_outside"
+"""Among a sample's metrics, if a user's loop got any of its tokens by its own means."""
+
 _POLL_SECONDS = 0.5
 _OVERSIZED_IN_A_ROW = 256
 
@@ -11,7 +16,10 @@ _OVERSIZED_IN_A_ROW = 256
 class Rollouts:
     """Calls `watch` for as long as the trainer waits, and ends a wait that could last for ever."""
 
-    def __init__(self, source: Any, watch: Callable[[], None], config: Any) -> None:
+    def __init__(
+        self, source: Any, watch: Callable[[], None], link: ServerLink, config: Any
+    ) -> None:
+        self._link = link
         self._source = source
         self._watch = watch
         self._config = config
@@ -29,6 +37,8 @@ class Rollouts:
             raise
         if not isinstance(item, int):  # A number stands for a group that was dropped.
             self._check_size(len(item.input_ids))
+            if item.metrics.pop(FROM_OUTSIDE, False):
+                self._link.warn_of_outside_samples("The rollout loop")
         return item
 
     def _check_size(self, tokens: int) -> None:

@@ -2,21 +2,40 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Self, TypeVar, Unpack
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar, Unpack
 
 from rollout_client import AsyncRolloutClient, FinishReason, GenerateOptions, Sample, Scores
-from rollout_client.trl.serving.patience import Patience
+from rollout_client.trl.serving.retry import Retry
 from rollout_client.trl.serving.server import Target
 from rollout_grpc.core.errors import ConflictError, PreconditionError, RolloutError
 
 T = TypeVar("T")
 
 _INFO_SECONDS = 2
+_POLL_SECONDS = 0.5
 
 
-class PatientClient:
-    """Bears with an absence for the target's timeout, which is also each call's by default."""
+def run_watched(work: Coroutine[Any, Any, T], watch: Callable[[], None]) -> T:
+    """Calls `watch` meanwhile, on this thread, where weights can be gathered."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    try:
+        with ThreadPoolExecutor(1, "rollouts") as thread:
+            running = thread.submit(loop.run_until_complete, task)
+            try:
+                while not wait([running], _POLL_SECONDS).done:
+                    watch()
+            finally:
+                loop.call_soon_threadsafe(task.cancel)
+        return running.result()
+    finally:
+        loop.close()
+
+
+class RetryingClient:
+    """Retries through an absence for the target's timeout, which is also each call's by default."""
 
     def __init__(self, target: Target, call_seconds: float | None = None) -> None:
         self._target = target
@@ -31,21 +50,30 @@ class PatientClient:
     async def __aexit__(self, *_: object) -> None:
         await self._client.close()
 
-    async def score(self, tokens: Sequence[int], start: int, k: int, temperature: float) -> Scores:
-        return await self._patiently(
-            lambda: self._client.score_top_k(tokens, k=k, start=start, temperature=temperature)
+    async def score(
+        self, tokens: Sequence[int], start: int, k: int, temperature: float, version: int = 0
+    ) -> Scores:
+        return await self._with_retries(
+            lambda: self._client.score_top_k(
+                tokens,
+                k=k,
+                start=start,
+                temperature=temperature,
+                adapter=self._target.adapter,
+                min_policy_version=version,
+            )
         )
 
-    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        patience = Patience(self._target.timeout)
+    async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
+        retry = Retry(self._target.timeout)
         while True:
             try:
                 return await call()
             except RolloutError as error:
-                await asyncio.sleep(patience.pause_after(error))
+                await asyncio.sleep(retry.pause_after(error))
 
 
-class Sampler(PatientClient):
+class Sampler(RetryingClient):
     """Samples from the policy at `version()`, or at the one that the trainer sends meanwhile."""
 
     def __init__(
@@ -75,7 +103,7 @@ class Sampler(PatientClient):
                 )
             return samples
 
-        samples = await self._patiently(call)
+        samples = await self._with_retries(call)
         newest = max(max(sample.policy_versions, default=0) for sample in samples)
         if 0 < self._version() < newest:
             raise PreconditionError(
@@ -88,7 +116,7 @@ class Sampler(PatientClient):
     async def candidates(self, sample: Sample) -> list[list[int]]:
         """TRL has no way to say "the whole vocabulary" for one token among truncated ones."""
         if not (self._vocabulary or all(sample.sampling_masks)):
-            self._vocabulary = range((await self._patiently(self._client.info)).vocab_size)
+            self._vocabulary = range((await self._with_retries(self._client.info)).vocab_size)
         return [list(mask or self._vocabulary) for mask in sample.sampling_masks]
 
     async def load(self) -> dict[str, float]:

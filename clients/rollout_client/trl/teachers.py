@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from rollout_client.trl import over_http
 from rollout_client.trl.distillation_config import AsyncDistillationConfig, is_address
-from rollout_client.trl.serving.patience import Patience
+from rollout_client.trl.serving.retry import Retry
 from rollout_client.trl.serving.server import Server, Target
 from rollout_client.trl.serving.servers import Servers
 from rollout_grpc.core.errors import PreconditionError, RolloutError
@@ -61,13 +61,13 @@ def check_teacher(name: str, server: Server, student: Server, tokenizer: Any) ->
 
 
 def check_http_teacher(name: str, target: Target, student: Server, tokenizer: Any) -> Teacher:
-    patience, who = Patience(target.timeout), f"{name!r} ({target.url})"
+    retry, who = Retry(target.timeout), f"{name!r} ({target.url})"
     while True:
         try:
             card = over_http.request(target, "/v1/models")["data"][0]
             break
         except RolloutError as error:
-            time.sleep(patience.pause_after(error))
+            time.sleep(retry.pause_after(error))
     instance_id = None
     with suppress(RolloutError):  # vLLM has this route only in its development mode.
         instance_id = over_http.request(target, "/server_info").get("instance_id")

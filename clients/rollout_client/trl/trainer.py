@@ -1,24 +1,27 @@
-"""What every trainer gains: its servers for the length of a run, and the check at the start."""
+"""What every trainer gains: its servers for the length of a run, and the checks of parity."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from accelerate.utils import is_peft_model
 from transformers import ProcessorMixin, TrainerCallback
 
 from rollout_client import RolloutClient
 from rollout_client.trl.config import RolloutArguments
 from rollout_client.trl.over_http import check_same_server
-from rollout_client.trl.parity import Probe
-from rollout_client.trl.serving.checkpoint import saved_for_server
+from rollout_client.trl.parity import ParityCheck
+from rollout_client.trl.serving.checkpoint import name_describes, saved_for_server
 from rollout_client.trl.serving.link import ServerLink
 from rollout_client.trl.serving.policy import Policy
 from rollout_client.trl.serving.server import Server
 from rollout_client.trl.serving.servers import Servers
-from rollout_client.weights.adapters import why_not_adapter
+from rollout_client.trl.serving.weights import PolicyWeights, bare_model, trained_apart
+from rollout_client.weights.adapters import peft_configs, why_not_adapter
+from rollout_client.weights.quantized import is_4bit
+from rollout_client.weights.sharding import has_flat_shards
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -39,15 +42,26 @@ class RolloutTrainer(_Base):
     compute_dtype: str
     _metrics: Any
     _link: ServerLink | None
+    _parity: ParityCheck | None = None
+    _weights: PolicyWeights | None = None
+    _step_is_uncounted = False
+    """The optimizer has stepped, and `global_step` does not show it yet."""
     _takes_turns = False
     """Whether the trainer rests while the server samples."""
+
+    @property
+    def policy(self) -> Policy:
+        """Samples and scores with the current weights, and the adapter if there is one."""
+        if self._link is None:
+            raise RuntimeError("There is no policy to sample from, because transport is 'vllm'.")
+        return Policy(self._link)
 
     @property
     def rollout_client(self) -> RolloutClient:
         """A client of the server, for callbacks. It is open during `train`, on the main process."""
         if self._link is None:
             raise RuntimeError("There is no rollout client, because transport is 'vllm'.")
-        return self._link.client
+        return self._link.trainer_client
 
     @property
     def rollout_adapter(self) -> str:
@@ -55,16 +69,20 @@ class RolloutTrainer(_Base):
         return "" if self._link is None else self._link.adapter
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._connected():
-            return super().train(*args, **kwargs)
+        try:
+            with self._connected():
+                return super().train(*args, **kwargs)
+        finally:
+            self._parity, self._step_is_uncounted = None, False
 
     # For each trainer to fill in
 
-    def _policy(self) -> Policy:
+    def _label(self) -> int:
+        """The version to serve the weights as, as they are now. Runs on every rank."""
         raise NotImplementedError
 
-    def _publish(self) -> None:
-        """Sends the weights. Runs on every rank."""
+    def _may_sync_early(self) -> bool:
+        """Whether a sync at the end of this step leaves the samples that are trained on alone."""
         raise NotImplementedError
 
     def _logprobs(self, sequences: list[list[int]]) -> torch.Tensor:
@@ -74,8 +92,31 @@ class RolloutTrainer(_Base):
     def _logprob_temperature(self) -> float:
         return float(self.args.temperature)
 
+    # These run on every rank, before any callback of the user's
+
     def _on_train_begin(self) -> None:
-        """Runs before any callback of the user's, and so does `_on_train_end`."""
+        assert self._link is not None
+        self._link.send(early=True)
+        self._parity = ParityCheck(
+            self._link,
+            self.model,
+            self._logprobs,
+            self._text_tokenizer,
+            temperature=self._logprob_temperature(),
+            dtype=self.compute_dtype,
+            limit=self.args.max_logprob_gap,
+        )
+        gap = self._parity.at_start(self.state.global_step)
+        self._record("sampling/startup_logprob_gap", torch.tensor([gap]))
+
+    def _before_callbacks(self) -> None:
+        """A callback may run on one rank alone, and could not then call the others to a sync."""
+        assert self._link is not None
+        homes = {type(c).__module__.partition(".")[0] for c in self.callback_handler.callbacks}
+        has_own = bool(homes - {"transformers", "trl", "rollout_client"})
+        ranks = self._link.ranks
+        if ranks.count > 1 and self._may_sync_early() and any(ranks.gather(has_own)):
+            self._link.send(early=True)
 
     def _on_train_end(self) -> None:
         raise NotImplementedError
@@ -98,34 +139,63 @@ class RolloutTrainer(_Base):
             and (processing_class is None or getattr(processing_class, "name_or_path", "") == name)
             and set(getattr(args, "model_init_kwargs", None) or ()) <= _SAME_MODEL_KWARGS
         )
-        self._published_name = name if as_published else None
+        self._published_name = name if as_published else ""
         uses_server = args.transport != "vllm"
-        self._link = ServerLink(self._publish, args.vllm_server_timeout) if uses_server else None
+        self._link = ServerLink(self._label, args.vllm_server_timeout) if uses_server else None
         return args
 
     def _after_construction(self) -> None:
-        if self._link is not None:
-            ours = _AtBothEnds(self._on_train_begin, self._on_train_end)
-            self.callback_handler.callbacks.insert(0, ours)
+        if self._link is None:
+            return
+        if any(config.is_prompt_learning for config in peft_configs(self.model).values()):
+            raise ValueError(
+                "Prompt learning adds virtual tokens, which are no weights, so the server would "
+                "sample without them. Use a method that can be merged, such as LoRA."
+            )
+        for layer in filter(is_4bit, self.model.modules()):
+            # Or a pass in eval mode would repack it for good, for a kernel that has no backward.
+            layer.support_avx512bf16_for_cpu = False
+        handler: Any = self.callback_handler
+        handler.callbacks.insert(0, _FirstCallback(self, self._link))
+        handler.call_event = self._link.weights_readable()(handler.call_event)
+
+    def _sync(self) -> None:
+        """The sync that the trainer's schedule asks for. Runs on every rank."""
+        assert self._link is not None
+        self._link.send()
+        gap = self._parity.after_sync(self.state.global_step) if self._parity else None
+        if gap is not None:
+            self._record("sampling/logprob_gap", torch.tensor([gap]))
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
-        if self._link is None or self._link.is_open:
+        link = self._link
+        if link is None or link.is_open:
             yield
             return
+        # Once FSDP1 has wrapped the model, it no longer shows which parameters are trained.
+        if self._weights is None or not has_flat_shards(self.model):
+            self._weights = PolicyWeights(
+                model=lambda: self.model,
+                travels_as_adapter=self._can_send_adapter(),
+                trained_apart=trained_apart(self.model),
+            )
+        weights, name = self._weights, self._published_name
         servers = Servers(self.args, self.compute_dtype, take_turns=self._takes_turns)
-        with self._link.open(self._policy(), servers, self._open_servers):
+        with ExitStack() as stack:
+            if self.args.rollout_server is None and not (name and name_describes(name, weights)):
+                saved = saved_for_server(weights, self.processing_class, servers.folder, link.ranks)
+                name = stack.enter_context(saved)
+            stack.enter_context(link.open(weights, servers, partial(self._open_servers, name)))
             yield
 
-    def _open_servers(self, servers: Servers) -> Server:
+    def _open_servers(self, model: str, servers: Servers) -> Server:
+        """`model` is what a server of the trainer's own loads."""
         args, over_http = self.args, self.args.transport == "http"
         if args.rollout_server is not None:
             url = args.vllm_server_base_url.rstrip("/") if over_http else ""
             server = servers.reach(args.rollout_server, url)
         else:
-            model = self._published_name or servers.enter_context(
-                saved_for_server(self.model, self.processing_class, servers.folder)
-            )
             flags = ["--http-port", "0"] * over_http + args._server_flags()
             server = servers.start(model, flags, "rollout_server.log")
         info = server.wait()
@@ -139,36 +209,26 @@ class RolloutTrainer(_Base):
             )
         return server
 
-    def _can_send_adapter(self, obstacle: str | None = None) -> bool:
-        if not is_peft_model(self.model) or self.args.merge_lora:
+    def _can_send_adapter(self) -> bool:
+        if not peft_configs(self.model) or self.args.merge_lora:
             return False
-        obstacle = obstacle or why_not_adapter(self.model)
+        obstacle = why_not_adapter(self.model)
         if obstacle and self.accelerator.is_main_process:
             logger.warning(
                 "Every sync sends merged weights, not the adapter, because %s.", obstacle
             )
         return not obstacle
 
-    def _check_parity(self) -> None:
-        link, temperature = self._link, self._logprob_temperature()
-        assert link is not None
-        probe = link.ranks.on_main(
-            lambda: Probe.take(link.client, link.adapter, self._text_tokenizer, temperature)
-        )
-        was_training = self.model.training
-        self.model.eval()
-        with torch.no_grad():  # On every rank, because a sharded model's forward pass needs all.
-            logprobs = self._logprobs(probe.sequences)
-        self.model.train(was_training)
-        gap = probe.check(logprobs, self.compute_dtype, self.args.max_logprob_gap)
-        self._record("sampling/startup_logprob_gap", torch.tensor([gap]))
-
     def _record(self, metric: str, values: torch.Tensor) -> None:
         self._metrics["train"][metric].extend(values.tolist())
 
     @property
+    def _steps_taken(self) -> int:
+        return self.state.global_step + self._step_is_uncounted
+
+    @property
     def _bare_model(self) -> Any:
-        return self.model.get_base_model() if is_peft_model(self.model) else self.model
+        return bare_model(self.model)
 
     @property
     def _text_tokenizer(self) -> Any:
@@ -181,12 +241,23 @@ class RolloutTrainer(_Base):
 _SAME_MODEL_KWARGS = {"attn_implementation", "device_map", "dtype", "quantization_config"}
 
 
-class _AtBothEnds(TrainerCallback):
-    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
-        self._begin, self._end = begin, end
+class _FirstCallback(TrainerCallback):
+    def __init__(self, trainer: RolloutTrainer, link: ServerLink) -> None:
+        self._trainer, self._link = trainer, link
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._begin()
+        self._trainer._on_train_begin()
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._link.is_behind = self._trainer._step_is_uncounted = True
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._link.is_behind, self._trainer._step_is_uncounted = True, False
+        self._trainer._before_callbacks()
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        if self._link.ranks.on_main(lambda: self._link.is_asleep):
+            self._trainer._before_callbacks()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._end()
+        self._trainer._on_train_end()

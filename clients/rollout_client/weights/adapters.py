@@ -35,16 +35,28 @@ class LoraWeights:
 
     @classmethod
     def of(cls, model: "torch.nn.Module", peft_adapter: str | None = None) -> Self:
-        """The PEFT model's adapter of this name, or else its active one. Nothing is copied."""
+        """The PEFT model's adapter of this name, or else its active one.
+
+        Nothing is copied, except under FSDP1 and ZeRO-3, where every rank must call this.
+        """
+        # These import torch, which a client that only samples never needs.
+        from rollout_client.weights.modules import lora_factors
+        from rollout_client.weights.sharding import has_flat_shards, reshard
+
         if reason := why_not_adapter(model, peft_adapter):
             raise InvalidRequestError(f"The model cannot be served as an adapter, since {reason}.")
         name = peft_adapter or _active(model)[0]
         layers = _layers(model, name)
-        tensors = [
-            (factor_name(module, factor), getattr(layer, f"lora_{factor}")[name].weight)
-            for module, layer in layers.items()
-            for factor in "AB"
-        ]
+        if has_flat_shards(model):
+            factors = lora_factors(model, name)
+        else:
+            reshard(model)
+            factors = {
+                (module, factor): getattr(layer, f"lora_{factor}")[name].weight
+                for module, layer in layers.items()
+                for factor in "AB"
+            }
+        tensors = [(factor_name(*key), tensor) for key, tensor in factors.items()]
         return cls(tensors, {module: layer.scaling[name] for module, layer in layers.items()})
 
 
@@ -53,7 +65,7 @@ def why_not_adapter(model: "torch.nn.Module", peft_adapter: str | None = None) -
 
     None means that it can be served as an adapter. No server is asked, and no tensor is read.
     """
-    configs = _configs(model)
+    configs = peft_configs(model)
     names = [peft_adapter] if peft_adapter else _active(model) or list(configs)
     if not configs:
         return "it is no PEFT model"
@@ -90,7 +102,7 @@ def choose_form(source: WeightSource, adapter: str | None) -> Form:
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
         return Form(folder / TENSOR_FILE, AdapterSpec.of(adapter, read_scales(folder)))
-    if isinstance(source, torch.nn.Module) and (configs := _configs(source)):
+    if isinstance(source, torch.nn.Module) and (configs := peft_configs(source)):
         chosen = adapter if adapter in configs else None
         # Merging takes the active adapters, so it cannot stand in for another.
         mergeable = chosen is None or _active(source) == [chosen]
@@ -102,12 +114,18 @@ def choose_form(source: WeightSource, adapter: str | None) -> Form:
             f"An adapter comes from a PEFT model, its folder or LoraWeights, but the source is "
             f"{type(source).__name__}. Leave adapter unset to replace the model's own weights."
         )
-    return Form(_with_scales(source), AdapterSpec.of(adapter, source.scales))
+    spec, tensors = AdapterSpec.of(adapter, source.scales), _with_scales(source)
+    # Tensors that all exist already are watched for changes from the start.
+    return Form(list(tensors) if type(source.tensors) in (dict, list, tuple) else tensors, spec)
 
 
-def is_peft(module: object, home: str, kind: str) -> bool:
-    # PEFT takes seconds to import, and whoever has a PEFT model has imported it.
+def is_instance(module: object, home: str, kind: str) -> bool:
+    # PEFT and its like take seconds to import, and whoever has their layers has imported them.
     return isinstance(module, getattr(sys.modules.get(home), kind, ()))
+
+
+def is_tuner(module: object) -> bool:
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
 def _with_scales(lora: LoraWeights) -> "Iterable[tuple[str, torch.Tensor]]":
@@ -124,14 +142,13 @@ def _with_scales(lora: LoraWeights) -> "Iterable[tuple[str, torch.Tensor]]":
         raise InvalidRequestError(f"The adapter lacks {first_few(missing)}, but has their scales.")
 
 
-def _configs(model: "torch.nn.Module") -> Mapping[str, Any]:
+def peft_configs(model: "torch.nn.Module") -> Mapping[str, Any]:
     found = (getattr(module, "peft_config", None) for module in model.modules())
     return next(filter(None, found), {})
 
 
 def _tuners(model: "torch.nn.Module") -> dict[str, Any]:
-    home = "peft.tuners.tuners_utils"
-    return {unwrap(n): m for n, m in model.named_modules() if is_peft(m, home, "BaseTunerLayer")}
+    return {unwrap(name): module for name, module in model.named_modules() if is_tuner(module)}
 
 
 def _active(model: "torch.nn.Module") -> list[str]:

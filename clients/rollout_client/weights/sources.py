@@ -2,7 +2,6 @@
 
 import json
 import os
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,10 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from rollout_client.weights.merging import module_tensors
+from rollout_client.weights.changes import ChangeCheck
+from rollout_client.weights.modules import ModuleTensors
 from rollout_client.weights.options import Progress, WeightSource
+from rollout_client.weights.sharding import gathered
 from rollout_grpc.core.catalog import Catalog, first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import ServedTensor
@@ -27,11 +28,11 @@ class Source:
         self._pairs: Iterable[Any]
         self._progress = progress
         self._files: list[Path] = []
-        self._source = source
-        # From any other source, equal addresses may only mean that a buffer was used again.
-        self._stable = isinstance(source, torch.nn.Module | dict)
         if isinstance(source, torch.nn.Module):
-            self._pairs = module_tensors(source)
+            source = ModuleTensors(source)
+        self._source = source
+        if isinstance(source, ModuleTensors):
+            self._pairs = source
         elif isinstance(source, str | os.PathLike):
             self._files = _safetensors_files(Path(source).expanduser())
             self._pairs = _read_files(self._files)
@@ -48,12 +49,12 @@ class Source:
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor whole."""
-        return ((name, _whole(tensor)) for name, tensor in self._read())
+        return ((name, gathered(tensor)) for name, tensor in self._read())
 
     def matched(self, catalog: Catalog) -> Iterator[tuple[str, torch.Tensor, ServedTensor]]:
         """Each tensor with the served one that it stands for. Tied ones may come only once."""
         pairs = self._read()
-        seen: dict[str, weakref.ref[torch.Tensor]] = {}
+        first_names: dict[str, str] = {}
         for name, tensor in pairs:
             served = catalog.find(name, tuple(tensor.shape))
             if served is None:
@@ -61,35 +62,60 @@ class Source:
                     # Reading on lets the error count every unknown name.
                     catalog.check_known([name, *(later for later, _ in pairs)])
                 continue
-            if self._stable:
-                if served.name in seen and _same_memory(seen[served.name](), tensor):
-                    continue
-                seen[served.name] = weakref.ref(tensor)
-            yield name, _whole(tensor), served
+            first = first_names.setdefault(served.name, name)
+            if first == name or not self._are_one(first, name):
+                yield name, gathered(tensor), served
+
+    def _are_one(self, first: str, second: str) -> bool:
+        source = self._source
+        if isinstance(source, ModuleTensors):
+            return source.tied_to.get(second) == first
+        # From any other source, equal addresses may only mean that a buffer was used again.
+        return isinstance(source, dict) and _same_memory(source[first], source[second])
 
     def _read(self) -> Iterator[tuple[str, torch.Tensor]]:
         done, total = 0, self._total_bytes() if self._progress else None
+        throughout = self._watch_all()
+        trained: list[tuple[str, torch.Tensor]] = []
         for name, tensor in map(_checked, self._pairs):
+            # An iterator may change its own tensors, but only while it is being pulled. The first
+            # trained one stands for the others, since an optimizer's step changes them all.
+            if not trained and isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+                trained = [(name, tensor)]
+            meanwhile = ChangeCheck(dict([*trained, (name, tensor)]).items())
             yield name, tensor
             if self._progress:
                 done += tensor.numel() * tensor.itemsize
                 self._progress(done if total is None else min(done, total), total)
+            meanwhile.check()
+        throughout.check()
         if self._progress:
             self._progress(total or done, total or done)
+
+    def _watch_all(self) -> ChangeCheck:
+        """Over the tensors that exist before the reading begins."""
+        source = self._source
+        if isinstance(source, ModuleTensors):
+            return ChangeCheck(source.originals(), sample=not source.has_flat_shards)
+        if isinstance(source, list | tuple):
+            pairs = ((p[0], p[1]) for p in source if isinstance(p, list | tuple) and len(p) == 2)
+            return ChangeCheck(pairs, sample=True)
+        return ChangeCheck(source.items() if isinstance(source, dict) else (), sample=True)
 
     def _total_bytes(self) -> int | None:
         """It may be a little high, by the files' headers or by adapters that are merged."""
         if self._files:
             return sum(path.stat().st_size for path in self._files if path.is_file())
         source = self._source
-        values = source.state_dict() if isinstance(source, torch.nn.Module) else source
-        if not isinstance(values, dict):  # Another mapping may load each value that is asked for.
+        if isinstance(source, ModuleTensors):
+            return source.total_bytes()
+        if not isinstance(source, dict):  # Another mapping may load each value that is asked for.
             return None
-        return sum(getattr(value, "nbytes", 0) for value in values.values())
+        return sum(getattr(value, "nbytes", 0) for value in source.values())
 
 
-def _same_memory(first: torch.Tensor | None, second: torch.Tensor) -> bool:
-    if first is None or not type(first) is type(second) is torch.Tensor:
+def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not type(first) is type(second) is torch.Tensor:
         return False
     one, other = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (first, second))
     return one == other
@@ -112,11 +138,6 @@ def _checked(pair: object) -> tuple[str, torch.Tensor]:
         f"The weights hold a {type(pair).__name__} where a (name, tensor) pair belongs. "
         f"Pass {_SOURCES}: named_parameters(), say, not parameters()."
     )
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    gather = getattr(tensor, "full_tensor", None)  # A DTensor holds only this rank's shard.
-    return gather() if gather else tensor
 
 
 def _safetensors_files(path: Path) -> list[Path]:

@@ -63,8 +63,3 @@ def rebound(
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
-
-
-def without_merging(function: Any) -> Callable[..., Any]:
-    """A copy of one of TRL's weight iterators that leaves the LoRA adapter out."""
-    return rebound(function, _merge_lora=lambda _layer, weight: weight)

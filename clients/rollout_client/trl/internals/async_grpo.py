@@ -1,9 +1,11 @@
 """AsyncGRPO's trainer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.utils.import_utils import is_triton_available
 from trl.trainer import async_grpo_trainer as grpo
 
 from rollout_client.trl.internals import rebound, require
@@ -16,12 +18,31 @@ from rollout_client.trl.internals.rows import (
 )
 
 require_trainer(grpo, "AsyncGRPOTrainer", "AsyncVLLMClient")
-require(grpo, {}, {"AsyncGRPOTrainer.get_train_dataloader": "DataCollatorForRollout"})
+require(
+    grpo,
+    {},
+    {
+        "AsyncGRPOTrainer.get_train_dataloader": "DataCollatorForRollout",
+        "AsyncGRPOTrainer.__init__": "patch_tree_ops",
+    },
+)
+
+
+def _patch_tree_ops(device: torch.device, model: Any, layer_type: str) -> bool:
+    if device.type == "cpu" or not is_triton_available():
+        lacking = "Triton is not installed" if device.type == "cuda" else f"this is {device.type!r}"
+        raise ValueError(
+            f"{type(model).__name__} has {layer_type!r} layers, which AsyncGRPOTrainer can train "
+            f"only with TRL's Triton kernels on a GPU, and {lacking}. GRPOTrainer trains this "
+            "model on any device."
+        )
+    return grpo.patch_tree_ops(model, layer_type)
 
 
 class AsyncGrpoBase(AsyncTrainerBase, grpo.AsyncGRPOTrainer):
     def _construct(self, worker: Callable[..., object], **arguments: Any) -> None:
         names = self._replacements("AsyncVLLMClient") | {"AsyncRolloutWorker": worker}
+        names["patch_tree_ops"] = partial(_patch_tree_ops, arguments["args"].device)
         rebound(grpo.AsyncGRPOTrainer.__init__, **names)(self, **arguments)
 
     def _build_dataloader(self) -> Any:

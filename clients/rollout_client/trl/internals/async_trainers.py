@@ -9,9 +9,8 @@ from accelerate import data_loader
 from trl.trainer import async_grpo_trainer as grpo
 from trl.trainer.utils import get_peak_flops_per_device
 
-from rollout_client.trl.internals import require, without_merging
+from rollout_client.trl.internals import require
 from rollout_client.trl.rollouts import Rollouts
-from rollout_client.trl.serving.policy import Policy
 from rollout_client.trl.trainer import RolloutTrainer
 
 require(data_loader, {"DataLoaderDispatcher": "_fetch_batches"})
@@ -28,7 +27,6 @@ def require_trainer(module: Any, trainer: str, client: str) -> None:
             f"{trainer}.get_train_dataloader": (
                 "get_max_model_len rollout_queue wait_for_server_ready"
             ),
-            f"{trainer}._streaming_iter": "_merge_lora",
             f"{trainer}._sync_weight": "_sync_weight_merged",
             "_TrainBeginCallback.on_train_begin": "_sync_weight init_weight_transfer",
         },
@@ -68,7 +66,6 @@ class AsyncTrainerBase(RolloutTrainer):
     model_version: int
     rollout_queue: Any
     rollout_worker: Any
-    _streaming_iter: Any
     _sync_weight: Any
     _synced_step: int | None = None
     _worker_has_run = False
@@ -100,10 +97,10 @@ class AsyncTrainerBase(RolloutTrainer):
 
         def watch() -> None:
             worker.check_health(self.args.rollout_worker_timeout)
-            link.tend()
+            link.recover()
 
         if link.ranks.is_main:
-            self.rollout_queue = Rollouts(worker.rollout_buffer, watch, self.args)
+            self.rollout_queue = Rollouts(worker.rollout_buffer, watch, link, self.args)
         loader = self._build_dataloader()
         dispatch: Callable[[Iterator[Any]], Any] = loader._fetch_batches
 
@@ -120,28 +117,29 @@ class AsyncTrainerBase(RolloutTrainer):
     def _build_dataloader(self) -> Any:
         return super().get_train_dataloader()
 
-    def _policy(self) -> Policy:
-        return Policy(
-            model=self.model,
-            travels_as_adapter=self._can_send_adapter(),
-            merged=self._streaming_iter,
-            base=lambda: without_merging(type(self)._streaming_iter)(self),
-        )
-
-    def _publish(self) -> None:
+    def _label(self) -> int:
         assert self._link is not None
-        # Between two syncs the weights move on, so sending them again may take a new label too.
-        if self._synced_step != self.state.global_step:
-            self._synced_step = self.state.global_step
-            self.model_version += 1
-            # From here on requests wait for the new version, so the server needs no pause.
-            if self.rollout_worker is not None:
+
+        def label() -> int:
+            # Between two syncs the weights move on, so sending them again may take a new label too.
+            if self._synced_step != self._steps_taken:
+                self._synced_step = self._steps_taken
+                self.model_version += 1
+                # From here on requests wait for the new version, so the server needs no pause.
                 self.rollout_worker.update_model_version(self.model_version)
-        self._link.send(self.model_version)
+            return self.model_version
+
+        self.model_version = self._link.ranks.on_main(label)
+        return self.model_version
+
+    def _may_sync_early(self) -> bool:
+        return bool(self.state.global_step % self.args.weight_sync_steps == 0)
 
     def _on_train_end(self) -> None:
-        if self._synced_step != self.state.global_step:
-            self._publish()
+        link = self._link
+        assert link is not None
+        if link.ranks.on_main(lambda: link.is_behind):
+            link.send()
 
     def _init_lora_sync(self, model: Any) -> bool:
         """True would have TRL write adapters to a shared disk. The link sends them itself."""
@@ -152,10 +150,7 @@ class AsyncTrainerBase(RolloutTrainer):
         is_first, self._worker_has_run = not self._worker_has_run, True
         if self._link is None:
             return super()._sync_weight_merged(t0)  # type: ignore[misc, no-any-return]
-        self._publish()
-        sent = time.time()
-        if is_first:
-            self._check_parity()
-            if self.rollout_worker is not None:
-                self.rollout_worker._target = self._link.target()
-        return t0, t0, sent
+        self._sync()
+        if is_first and self.rollout_worker is not None:
+            self.rollout_worker._target = self._link.target()
+        return t0, t0, time.time()

@@ -1,49 +1,37 @@
 """The synchronous trainer, and the object that it generates through."""
 
 from contextlib import nullcontext
-from itertools import chain
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from trl.generation import vllm_generation
 from trl.trainer import grpo_trainer
 
 from rollout_client.trl.batches import Completion
-from rollout_client.trl.internals import rebound, require, without_merging
-from rollout_client.trl.internals.tensors import plain_tensors
-from rollout_client.trl.serving.policy import Policy, Tensors
+from rollout_client.trl.internals import rebound, require
 from rollout_client.trl.trainer import RolloutTrainer
 
 require(
     grpo_trainer,
-    {"GRPOTrainer": "_generate _get_per_token_logps_and_entropies"},
+    {"GRPOTrainer": "_generate _prepare_inputs _get_per_token_logps_and_entropies"},
     {
         "GRPOTrainer.__init__": (
-            "VLLMGeneration _last_loaded_step _metrics get_server_info is_vllm_available"
+            "VLLMGeneration _last_loaded_step _metrics _step get_server_info is_vllm_available"
         ),
         "GRPOTrainer._generate_single_turn": "generate sync_weights",
         "GRPOTrainer._tool_call_loop": "colocate llm llm_engine max_model_len model_config",
     },
 )
-require(
-    vllm_generation,
-    {},
-    {
-        "VLLMGeneration.__init__": "_dist _init_vllm return_sampling_mask",
-        "VLLMGeneration._iter_named_params": "_merge_lora",
-        "VLLMGeneration._iter_fsdp2_params": "_merge_lora",
-    },
-)
 
 
-class _Generation(vllm_generation.VLLMGeneration):
-    """TRL's code still gathers the weights, from FSDP, DeepSpeed or bitsandbytes."""
+class _Generation:
+    """What the trainer uses of TRL's `VLLMGeneration`, and of that one's client."""
 
-    trainer: "GrpoBase"
-
-    def _init_vllm(self) -> None:
-        self.vllm_client: Any = self
+    def __init__(self, trainer: "GrpoBase", *, return_sampling_mask: bool, **_: Any) -> None:
+        self.trainer = trainer
+        self.return_sampling_mask = return_sampling_mask
+        self.vllm_client = self
 
     def get_server_info(self) -> dict[str, Any]:
         return {
@@ -51,7 +39,7 @@ class _Generation(vllm_generation.VLLMGeneration):
         }
 
     def sync_weights(self) -> None:
-        self.trainer._publish()
+        self.trainer._sync()
 
     def generate(
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
@@ -66,20 +54,6 @@ class _Generation(vllm_generation.VLLMGeneration):
         masks = [c.candidates for c in done] if self.return_sampling_mask else None
         return prompts, token_ids, logprobs, chosen, masks
 
-    def tensors(self) -> Tensors:
-        """TRL leaves out the buffers, which a whole update needs."""
-        buffers = (
-            (name, tensor)
-            for name, tensor in plain_tensors(self.model).items()
-            if not isinstance(tensor, torch.nn.Parameter)
-        )
-        return chain(self._iter_named_params(), buffers)  # type: ignore[no-untyped-call]
-
-
-class _Unmerged(_Generation):
-    _iter_named_params = without_merging(_Generation._iter_named_params)
-    _iter_fsdp2_params = without_merging(_Generation._iter_fsdp2_params)
-
 
 class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
     vllm_generation: Any
@@ -88,9 +62,11 @@ class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
         if self._link is None:
             grpo_trainer.GRPOTrainer.__init__(self, **arguments)
             return
-        names = {"VLLMGeneration": _Generation, "is_vllm_available": lambda **_: True}
+        names = {
+            "VLLMGeneration": partial(_Generation, self),
+            "is_vllm_available": lambda **_: True,
+        }
         rebound(grpo_trainer.GRPOTrainer.__init__, **names)(self, **arguments)
-        self.vllm_generation.trainer = self
 
     def _complete(
         self, prompts: list[list[int]], images: Any, group_size: int, with_candidates: bool
@@ -98,14 +74,26 @@ class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
         """Runs on every rank, each with its own prompts."""
         raise NotImplementedError
 
-    def _after_generating(self) -> None:
+    def _free_the_device(self) -> None:
         raise NotImplementedError
 
     def _generate(self, prompts: list[Any]) -> Any:
         """All turns of one batch."""
-        generated = super()._generate(prompts)
-        self._after_generating()
+        with self._link.weights_readable() if self._link else nullcontext():
+            generated = super()._generate(prompts)
+        self._free_the_device()
         return generated
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        generate: Any = super()._generate_single_turn
+        token_ids, logprobs, candidates = generate(*args, **kwargs)
+        # Uncorrected, they would still reach the loss, through its off-policy mask.
+        return token_ids, None if self.args._drops_correction else logprobs, candidates
+
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = super()._prepare_inputs(*args, **kwargs)
+        self._free_the_device()  # A callback or a reward function may have woken the server.
+        return inputs
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         """TRL drops a tool's result that overflows the context, but asks only a colocated vLLM."""
@@ -119,18 +107,8 @@ class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
     def _mark_synced(self, step: int | None) -> None:
         self._last_loaded_step = -1 if step is None else step
 
-    def _policy(self) -> Policy:
-        merged, backend = self.vllm_generation, self.vllm_generation._dist
-        unmerged = _Unmerged.__new__(_Unmerged)
-        vars(unmerged).update(vars(merged))
-        flattened = "FSDP 1 flattens its parameters" if backend.fsdp_version == 1 else None
-        return Policy(
-            model=self.model,
-            travels_as_adapter=self._can_send_adapter(flattened),
-            merged=merged.tensors,
-            base=unmerged.tensors,
-            unsharded=backend.gather_params,
-        )
+    def _samples_next_step(self) -> bool:
+        return bool(self._step % (self.args.steps_per_generation * self.num_iterations) == 0)
 
     def _logprobs(self, sequences: list[list[int]]) -> torch.Tensor:
         # Padded on the left, as the trainer pads its prompts.

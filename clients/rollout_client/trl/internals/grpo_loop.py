@@ -10,6 +10,8 @@ from trl.trainer import async_grpo_trainer as grpo
 from rollout_client.trl import over_http
 from rollout_client.trl.internals import rebound, require, workers
 from rollout_client.trl.internals.rows import VERSION_KEYS, chain_with_versions
+from rollout_client.trl.rollouts import FROM_OUTSIDE
+from rollout_client.trl.serving.server import Target
 
 require(
     grpo,
@@ -29,6 +31,8 @@ require(
 class _VersionedLoop(grpo.AsyncRolloutLoop):
     """Leaves the versions of each sample's tokens in its metrics."""
 
+    _rollout_target: Target
+
     async def _generate_loop(self, stop_event: asyncio.Event) -> None:
         trls = grpo.AsyncRolloutLoop._generate_loop
         await rebound(trls, _chain_to_sequences=chain_with_versions)(self, stop_event)
@@ -38,7 +42,10 @@ class _VersionedLoop(grpo.AsyncRolloutLoop):
         rows = [row for rows in group.completions_sequences for row in rows] if samples else []
         for sample, row in zip(samples, rows, strict=True):
             # A turn that a user's loop made itself has no versions. It is no older than its group.
-            versions = np.nan_to_num(vars(row)["policy_versions"], nan=group.model_version)
+            known = vars(row)["policy_versions"]
+            if self._rollout_target.adapter and np.isnan(known).any():
+                sample.metrics[FROM_OUTSIDE] = True
+            versions = np.nan_to_num(known, nan=group.model_version)
             summary = map(float, (versions.min(), versions.mean(), versions.max()))
             sample.metrics.update(zip(VERSION_KEYS, summary, strict=True))
         return samples
@@ -64,6 +71,8 @@ class LoopWithoutHttp(workers.LoopBase, _VersionedLoop):
 class HttpLoop(workers.LoopBase, grpo.AsyncRolloutLoop):
     """TRL builds, sends and reads each request. This adds the token and the version."""
 
+    __has_sampled = False
+
     async def _check_sampling_replay(self) -> None:
         """The first use of the session."""
         assert self.session is not None
@@ -72,8 +81,16 @@ class HttpLoop(workers.LoopBase, grpo.AsyncRolloutLoop):
         await super()._check_sampling_replay()
 
     async def _post(self, path: str, payload: Any, *args: Any, **kwargs: Any) -> Any:
+        self.__has_sampled |= "model" in payload
         payload = over_http.for_policy(payload, self._rollout_target, self.model_version)
         return await super()._post(path, payload, *args, **kwargs)
+
+    async def _score_group(self, group: grpo.RolloutGroup) -> list[grpo.RolloutSample]:
+        samples = await super()._score_group(group)
+        if self._rollout_target.adapter and not self.__has_sampled:
+            for sample in samples:
+                sample.metrics[FROM_OUTSIDE] = True
+        return samples
 
 
 class GrpoWorkerBase(workers.WorkerBase, grpo.AsyncRolloutWorker):

@@ -23,16 +23,16 @@ _OF_THE_LAUNCHER = re.compile(
 
 # A server exits when the last holder of its standard input closes it, which the system does for a
 # killed trainer. A forked child, such as a dataset worker, must not be a second holder.
-_lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+_stdin_pipes: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
 
-def _drop_lifelines() -> None:
-    for pipe in _lifelines:
+def _drop_stdin_pipes() -> None:
+    for pipe in _stdin_pipes:
         pipe.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_lifelines)
+    os.register_at_fork(after_in_child=_drop_stdin_pipes)
 
 
 class LocalServer:
@@ -51,8 +51,8 @@ class LocalServer:
     def wait_until_listening(self) -> None:
         deadline = time.monotonic() + self._timeout
         while not (ready := _READY.search(output := self._output())):
-            if obituary := self.obituary():
-                raise StartupError(obituary)
+            if exit_report := self.exit_report():
+                raise StartupError(exit_report)
             if time.monotonic() > deadline:
                 raise StartupError(
                     f"The rollout server did not start within {self._timeout:g} s. "
@@ -72,7 +72,7 @@ class LocalServer:
         self._start()
         self.wait_until_listening()
 
-    def obituary(self) -> str | None:
+    def exit_report(self) -> str | None:
         """How the server ended, or None while it runs."""
         if (status := self._process.poll()) is None:
             return None
@@ -80,7 +80,7 @@ class LocalServer:
         return f"The rollout server exited with status {status}. {self._log} ends:\n{last_lines}"
 
     def stop(self) -> None:
-        self._lifeline.close()
+        self._stdin.close()
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -95,8 +95,8 @@ class LocalServer:
             self._log_start = output.tell()
             self._process = _spawn("rollout_grpc.serve", self._flags, output, env)
         assert self._process.stdin is not None
-        self._lifeline = self._process.stdin
-        _lifelines.add(self._lifeline)
+        self._stdin = self._process.stdin
+        _stdin_pipes.add(self._stdin)
 
     def _output(self) -> str:
         with self._log.open("rb") as log:

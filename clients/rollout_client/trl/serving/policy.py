@@ -1,37 +1,115 @@
-"""The forms in which a trainer's model can travel."""
+"""What a trainer's callbacks and rollout functions sample through."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-import torch
+from rollout_client import GenerateOptions, RolloutClient, Sample, Scores
+from rollout_client.images import Image
+from rollout_client.prompts import Prompt, TokenIds
+from rollout_client.trl.serving.retry import Retry
+from rollout_grpc.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 
-from rollout_client.weights.adapters import LoraWeights
+if TYPE_CHECKING:
+    from rollout_client.trl.serving.link import ServerLink
 
-Tensors: TypeAlias = Iterator[tuple[str, torch.Tensor]]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Its tensors are gathered as they are read, so every rank must read them."""
+    """Samples and scores with the trainer's current weights, and its adapter if it has one.
 
-    model: Any
-    travels_as_adapter: bool
-    merged: Callable[[], Tensors]
-    base: Callable[[], Tensors]
-    unsharded: Callable[[list[Any]], AbstractContextManager[object]] = nullcontext
-    """Under DeepSpeed, a parameter has its values only inside this."""
+    It works on every rank, during `train`. The arguments are those of `RolloutClient`.
+    """
 
-    def adapter(self) -> LoraWeights:
-        parameters = [p for name, p in self.model.named_parameters() if "lora_" in name]
-        with self.unsharded(parameters):
-            lora = LoraWeights.of(self.model)
-            tensors = [(name, self._whole(tensor)) for name, tensor in lora.tensors]
-        return replace(lora, tensors=tensors)
+    def __init__(self, link: "ServerLink") -> None:
+        self._link = link
 
-    def _whole(self, tensor: Any) -> torch.Tensor:
-        if hasattr(tensor, "full_tensor"):
-            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
-        whole: torch.Tensor = tensor.detach().clone()
-        return whole
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> tuple[Sample, ...]:
+        """Samples `n` completions of one prompt: token ids, text or chat messages."""
+        for option in ("adapter", "min_policy_version"):
+            if options.pop(option, None) is not None:  # type: ignore[misc]
+                raise InvalidRequestError(
+                    f"trainer.policy sets {option} itself. Leave it out, or use "
+                    "trainer.rollout_client."
+                )
+        self._link.policy_calls += 1
+        return self._call(
+            lambda client, ours: client.generate(prompt, timeout=timeout, **options | ours)
+        )
+
+    def score_top_k(
+        self,
+        token_ids: TokenIds,
+        *,
+        k: int = 0,
+        start: int = 1,
+        temperature: float = 1.0,
+        images: Sequence[Image] | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Scores:
+        """Scores each token from `start` on, and lists the `k` most likely ones in its place."""
+        return self._call(
+            lambda client, ours: client.score_top_k(
+                token_ids,
+                k=k,
+                start=start,
+                temperature=temperature,
+                images=images,
+                request_id=request_id,
+                timeout=timeout,
+                **ours,
+            )
+        )
+
+    def _call(self, call: Callable[[RolloutClient, Any], T]) -> T:
+        link = self._link
+        client, retry = link.sampling_client(), Retry(link.timeout)
+        while True:
+            link.catch_up(required=True)
+            try:
+                return call(client, {"adapter": link.adapter, "min_policy_version": link.version})
+            except (UnavailableError, OverloadedError) as error:
+                time.sleep(retry.pause_after(error))
+
+
+class TrainerClient(RolloutClient):
+    """A client whose calls first bring the server to the trainer's weights."""
+
+    link: "ServerLink"
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> tuple[Sample, ...]:
+        self._before_sampling(options.get("adapter"))
+        return super().generate(prompt, timeout=timeout, **options)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generator[Sample, None, None]:
+        self._before_sampling(options.get("adapter"))
+        return super().stream(prompt, timeout=timeout, **options)
+
+    def score_top_k(self, *args: Any, **options: Any) -> Scores:
+        self.link.catch_up(required=False)
+        return super().score_top_k(*args, **options)
+
+    def verify_weights(self, *args: Any, **options: Any) -> int:
+        self.link.catch_up(required=False)
+        return super().verify_weights(*args, **options)
+
+    def _before_sampling(self, adapter: str | None) -> None:
+        link = self.link
+        link.catch_up(required=False)
+        if adapter == link.adapter:
+            link.policy_calls += 1
+        elif adapter is None and link.adapter:
+            link.warn_once(
+                "base",
+                "trainer.rollout_client is sampling from the untrained base model, because the "
+                "call names no adapter. Use trainer.policy for the LoRA that is being trained, or "
+                "pass adapter='' if the base is what you want.",
+            )

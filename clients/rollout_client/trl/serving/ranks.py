@@ -1,13 +1,23 @@
 """Only the main process talks to a server. The others learn how that went."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
+import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# The main process has limits of its own for whatever it waits for, and reports when one runs out.
+_NO_TIMEOUT = timedelta(days=21)
 
 
 class MainProcessError(RuntimeError):
@@ -19,30 +29,56 @@ class Ranks:
 
     def __init__(self, together: Callable[[], None]) -> None:
         self._together = together
+        self._thread = threading.local()
 
     @property
     def is_main(self) -> bool:
         return bool(PartialState().is_main_process)
 
+    @property
+    def count(self) -> int:
+        return 1 if getattr(self._thread, "alone", False) else int(PartialState().num_processes)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Inside this, the calling thread of the main process acts as if there were no other."""
+        self._thread.alone = True
+        try:
+            yield
+        finally:
+            self._thread.alone = False
+
     def on_main(self, work: Callable[[], T]) -> T:
-        """Every rank calls this, and gets the main one's result. `work` may call `summon`."""
+        """Every rank calls this, and gets the main one's result. `work` may call `run_together`."""
         if not self.is_main:
-            return self._stand_by()  # type: ignore[no-any-return]
+            return self._wait_for_main()  # type: ignore[no-any-return]
         try:
             result = work()
         except Exception as error:
-            _broadcast("error", f"The main process failed with {type(error).__name__}: {error}")
+            reason = f"The main process failed with {type(error).__name__}: {error}"
+            if self.count > 1:  # A rank that is in the middle of a gather never hears it.
+                logger.error("%s", reason)
+            self._broadcast("error", reason)
             raise
-        _broadcast("result", result)
+        self._broadcast("result", result)
         return result
 
-    def summon(self) -> None:
-        _broadcast("summons")
+    def run_together(self) -> None:
+        self._broadcast("together")
         self._together()
 
-    def _stand_by(self) -> Any:
+    def gather(self, value: T) -> list[T]:
+        """Every rank calls this, and gets the value of each."""
+        values = [value] * self.count
+        if self.count > 1 and dist.is_initialized():
+            dist.all_gather_object(values, value, _waiting_group(dist.group.WORLD))
+        elif self.count > 1:
+            values = list(gather_object([value]))
+        return values
+
+    def _wait_for_main(self) -> Any:
         while True:
-            kind, value = _broadcast()
+            kind, value = self._broadcast()
             if kind == "result":
                 return value
             if kind == "error":
@@ -51,7 +87,16 @@ class Ranks:
             with suppress(MainProcessError):
                 self._together()
 
+    def _broadcast(self, kind: str = "", value: object = None) -> tuple[str, Any]:
+        message: list[Any] = [kind, value]
+        if self.count > 1 and dist.is_initialized():
+            dist.broadcast_object_list(message, 0, _waiting_group(dist.group.WORLD))
+        elif self.count > 1:  # XLA has no process group.
+            broadcast_object_list(message)
+        return message[0], message[1]
 
-def _broadcast(kind: str = "", value: object = None) -> tuple[str, Any]:
-    kind, value = broadcast_object_list([kind, value])
-    return kind, value
+
+@lru_cache(maxsize=1)
+def _waiting_group(_world: object) -> Any:
+    """The default group gives up after 30 minutes, and a batch of long samples takes longer."""
+    return dist.new_group(timeout=_NO_TIMEOUT)

@@ -5,14 +5,20 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from rollout_client import RolloutClient, ServerInfo
 from rollout_client.connection import DEFAULT_RETRIES
+from rollout_client.retries import Attempts
 from rollout_client.trl.serving.local_server import LocalServer
-from rollout_client.trl.serving.patience import Patience
+from rollout_client.trl.serving.retry import Retry
+from rollout_client.weights.calls import describe_weights
+from rollout_client.weights.cancellation import Cancellation
 from rollout_grpc.core.errors import DeadlineExceededError, RolloutError, UnavailableError
 
 logger = logging.getLogger(__name__)
+
+_Client = TypeVar("_Client", bound=RolloutClient)
 
 _INFO_SECONDS = 10
 _RESTARTS_IN_A_ROW = 3
@@ -46,7 +52,7 @@ class Server(ExitStack):
 
     @cached_property
     def client(self) -> RolloutClient:
-        return self._connect()
+        return self.connect(RolloutClient)
 
     @cached_property
     def address(self) -> str:
@@ -66,47 +72,54 @@ class Server(ExitStack):
             tls=False if self._own else None,
         )
 
+    def connect(self, kind: type[_Client], retries: int = DEFAULT_RETRIES) -> _Client:
+        """Another client that may write. It is closed with the server."""
+        token, tls = (self._own.write_token, False) if self._own else (None, None)
+        client = kind(self.address, timeout=self._timeout, retries=retries, token=token, tls=tls)
+        self.enter_context(client)
+        return client
+
     def wait(self) -> ServerInfo:
         """Returns once it serves, or raises once it has stayed away for the timeout."""
-        client, patience, said = self._polling_client, Patience(self._timeout), False
+        client, retry, said = self._polling_client, Retry(self._timeout), False
         while True:
-            self._revive()
+            self._restart_if_dead()
             try:
                 return client.info(timeout=min(self._timeout, _INFO_SECONDS))
             except RolloutError as error:
                 frozen = isinstance(error, DeadlineExceededError)
-                time.sleep(patience.pause_after(UnavailableError(error) if frozen else error))
+                time.sleep(retry.pause_after(UnavailableError(error) if frozen else error))
                 if not said:
                     said = True
                     logger.warning("Waiting for up to %g s. %s", self._timeout, error)
+
+    def ties(self, first: str, second: str) -> bool:
+        """Whether it holds the tensors of these names as one."""
+        self.wait()
+        connection = self.client._connection
+        attempts = Attempts(connection, None, "describing its weights")
+        tensors = describe_weights(connection, attempts, Cancellation()).tensors
+        return any(first in tensor.names and second in tensor.names for tensor in tensors)
 
     def note_progress(self) -> None:
         """Training has moved on, so the deaths so far were not a loop."""
         self._restarts = 0
 
-    def obituary(self) -> str | None:
-        return self._own.obituary() if self._own else None
+    def exit_report(self) -> str | None:
+        return self._own.exit_report() if self._own else None
 
     @cached_property
     def _polling_client(self) -> RolloutClient:
-        return self._connect(retries=0)
+        return self.connect(RolloutClient, retries=0)
 
-    def _connect(self, retries: int = DEFAULT_RETRIES) -> RolloutClient:
-        token, tls = (self._own.write_token, False) if self._own else (None, None)
-        return self.enter_context(
-            RolloutClient(
-                self.address, timeout=self._timeout, retries=retries, token=token, tls=tls
-            )
-        )
-
-    def _revive(self) -> None:
-        if not (self._own and (obituary := self._own.obituary())):
+    def _restart_if_dead(self) -> None:
+        if not (self._own and (exit_report := self._own.exit_report())):
             return
         if self._restarts == _RESTARTS_IN_A_ROW:
             raise UnavailableError(
                 f"The server at {self.address} has died {self._restarts + 1} times without a "
                 "training step in between, and is not started again."
             )
-        logger.warning("%s\nStarting it again.", obituary)
+        logger.warning("%s\nStarting it again.", exit_report)
         self._restarts += 1
         self._own.restart()

@@ -35,13 +35,18 @@ class Servers(ExitStack):
         """Returns at once, so that several can load together. `extra` overrides our flags."""
         config = self._config
         parser = argparse.ArgumentParser("the server's flags", add_help=False, allow_abbrev=False)
-        parser.add_argument("--device", default=str(config.device))
+        parser.add_argument("--device")
         parser.add_argument("--threads", type=int)
+        parser.add_argument("--replicas")
+        parser.add_argument("--tensor-parallel", type=int, default=1)
         chosen, _ = parser.parse_known_args(extra)
-        flags = ["--model", model, "--dtype", self._dtype, "--device", chosen.device]
+        # A server of several processes gives each a device of its own.
+        several = chosen.replicas is not None or chosen.tensor_parallel > 1
+        device = chosen.device or (config.device.type if several else str(config.device))
+        flags = ["--model", model, "--dtype", self._dtype, "--device", device]
         if config.trust_remote_code:
             flags.append("--trust-remote-code")
-        same_cores = config.device.type == "cpu" and chosen.device in ("cpu", "auto")
+        same_cores = config.device.type == "cpu" and device.partition(":")[0] in ("cpu", "auto")
         if same_cores and not self._take_turns:
             flags += ["--threads", str(self._set_threads_aside(chosen.threads))]
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -49,10 +54,10 @@ class Servers(ExitStack):
         return self._add(Server(process, config.vllm_server_timeout))
 
     def explain(self, error: Exception) -> None:
-        """Adds the last words of any that has died."""
-        for obituary in filter(None, (server.obituary() for server in self)):
-            if obituary not in str(error):
-                error.add_note(obituary)
+        """Adds the end of the log of any that has died."""
+        for exit_report in filter(None, (server.exit_report() for server in self)):
+            if exit_report not in str(error):
+                error.add_note(exit_report)
 
     def _add(self, server: Server) -> Server:
         self._servers.append(self.enter_context(server))

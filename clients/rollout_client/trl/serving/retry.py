@@ -1,4 +1,4 @@
-"""How long a run bears with a server's failures."""
+"""Which of a server's failures a run retries, and for how long."""
 
 import time
 
@@ -16,7 +16,7 @@ _FAULT_PAUSE_SECONDS = 1.0
 _FAULTS = 3
 
 
-class Patience:
+class Retry:
     """The tries of one call. The clock starts at the first failure."""
 
     def __init__(self, seconds: float) -> None:
