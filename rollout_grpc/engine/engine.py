@@ -52,6 +52,8 @@ class Engine:
         """The pause, as the jobs were last reviewed under it."""
         self._review_due = False
         self._refusal = ""
+        """What requests are told while the weights are `SPOILED`."""
+        self._suspended_at = 0.0
 
     @property
     def policy_version(self) -> int:
@@ -120,10 +122,11 @@ class Engine:
     def commit(
         self, swap: Callable[[], None], policy_version: int | None, in_flight: InFlight
     ) -> Future[tuple[int, float]]:
-        """Runs `swap` between two steps. Gives the new version and the seconds that it took."""
+        """Runs `swap` between two steps. Gives the new version, and the seconds of stall."""
 
         def apply() -> tuple[int, float]:
-            began = time.perf_counter()
+            overwritten = self.weights_state is WeightsState.OVERWRITING
+            began = self._suspended_at if overwritten else time.perf_counter()
             if self.weights_state is WeightsState.FREED:
                 self._wake()
             swap()
@@ -160,7 +163,7 @@ class Engine:
 
         def apply() -> None:
             self._outdate(None, in_flight)
-            self.weights_state = WeightsState.OVERWRITING
+            self.weights_state, self._suspended_at = WeightsState.OVERWRITING, time.perf_counter()
 
         return self._change(apply, in_flight, is_update=True)
 

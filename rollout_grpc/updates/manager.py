@@ -10,6 +10,7 @@ from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import PreconditionError, RolloutError
 from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.engine import Engine
 from rollout_grpc.updates.commit_log import CommitLog, LogEntry, RepeatedUpdate, UpdateLock
 from rollout_grpc.updates.export import Export, spec_of
@@ -65,7 +66,9 @@ class WeightUpdates:
     ) -> ServedWeights:
         def read() -> ServedWeights:
             if not adapter:
-                weights = self._store.describe(digests=digests, checkpoint=checkpoint)
+                weights = self._store.describe(
+                    digests=digests and self._served, checkpoint=checkpoint
+                )
                 return replace(weights, policy_version=self._engine.policy_version)
             version, factors = self._adapter(adapter)
             tensors = describe_factors(self._store, factors, digests=digests, checkpoint=checkpoint)
@@ -85,14 +88,14 @@ class WeightUpdates:
                 specs = [spec_of(name, tensor) for name, tensor in tensors.items()]
                 return Export(manifest, specs, tensors.__getitem__, self._thread, lambda: True)
             store, swaps = self._store, self._store.swaps
-            if not store.whole:
+            if not self._served:
                 raise PreconditionError("The server holds no usable weights to read.")
             return Export(
                 Manifest(policy_version=self._engine.policy_version),
                 [spec_of(t.name, store.like(t.name)) for t in store.tensors],
                 store.served,
                 self._thread,
-                lambda: store.whole and store.swaps == swaps,
+                lambda: self._served and store.swaps == swaps,
             )
 
         return await self._thread.run(read)
@@ -112,8 +115,13 @@ class WeightUpdates:
             self._open.end()
         await self._thread.close()
 
+    @property
+    def _served(self) -> bool:
+        """It is stable on the weights' thread, which waits for whatever changes it."""
+        return self._engine.weights_state is WeightsState.SERVED
+
     def _find_repeat(self, entry: LogEntry) -> RepeatedUpdate | None:
-        if not self._store.whole:
+        if not self._served:
             self._commit_log.forget_replies()
         return self._commit_log.repeat(entry)
 
@@ -157,7 +165,7 @@ class _Update:
         try:
             return await self._thread.run(work, *arguments)
         except RolloutError as error:
-            if self._staged.overwriting_since is None:
+            if not self._staged.overwriting:
                 raise
             raise type(error)(f"{error} {SPOILED}") from None
 

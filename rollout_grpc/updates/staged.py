@@ -1,6 +1,5 @@
 """An update that is staged for one engine, from its manifest to its commit."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 from rollout_grpc.core.errors import UnavailableError
 from rollout_grpc.core.weights import AdapterSpec, Batch, Manifest, WeightUpdate
+from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.engine import Engine
 from rollout_grpc.model.lora import Lora, LoraFactors
 from rollout_grpc.weights.adapters import AdapterStaging
@@ -33,7 +33,11 @@ class StagedUpdate(ABC):
         self._prepared = False
         self._awaited: Future[Any] | None = None
         self._withdrawn = False
-        self.overwriting_since: float | None = None
+
+    @property
+    def overwriting(self) -> bool:
+        """Whether a failure now would leave the engine without usable weights."""
+        return self._engine.weights_state is WeightsState.OVERWRITING
 
     def write(self, batch: Batch) -> None:
         self._staging.declare(batch.tensors)
@@ -47,8 +51,6 @@ class StagedUpdate(ABC):
     def commit(self) -> WeightUpdate:
         self.prepare()
         version, stall_seconds = self._wait_for(self._commit)
-        if self.overwriting_since is not None:
-            stall_seconds = time.perf_counter() - self.overwriting_since
         return WeightUpdate(
             policy_version=version,
             bytes_received=self._staging.bytes_received,
@@ -94,24 +96,28 @@ class StagedWeights(StagedUpdate):
     _staging: Staging
 
     def __init__(self, store: WeightStore, engine: Engine, manifest: Manifest) -> None:
-        staging = Staging(store, partial=manifest.partial, checkpoint=manifest.checkpoint)
+        staging = Staging(
+            store,
+            partial=manifest.partial,
+            checkpoint=manifest.checkpoint,
+            has_base=engine.weights_state is WeightsState.SERVED,
+        )
         super().__init__(staging, engine, manifest)
         self._store = store
 
     def write(self, batch: Batch) -> None:
         self._staging.declare(batch.tensors)
+        served = self._engine.weights_state is WeightsState.SERVED
         # Not sooner, so that an update which is refused for its names spoils nothing.
-        if batch.chunks and self._store.in_place and self._store.whole:
+        if batch.chunks and self._store.in_place and served:
             self._wait_for(partial(self._engine.suspend, self._manifest.in_flight))
-            self._store.whole = False
-            self.overwriting_since = time.perf_counter()
         self._staging.write(batch.chunks)
 
     def abandon(self) -> None:
-        if self.overwriting_since is not None:
+        if self.overwriting:
             self._engine.refuse(SPOILED)
         self._staging.discard()
-        if self._store.whole:
+        if self._engine.weights_state is WeightsState.SERVED:
             self._store.release_spares()
         else:
             self._store.release_all()

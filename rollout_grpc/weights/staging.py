@@ -28,14 +28,17 @@ class _Parts:
 class Staging(BaseStaging):
     """Writes only to the store's spares, and only once there are chunks."""
 
-    def __init__(self, store: WeightStore, *, partial: bool, checkpoint: bool = False) -> None:
+    def __init__(
+        self, store: WeightStore, *, partial: bool, checkpoint: bool = False, has_base: bool = True
+    ) -> None:
+        """Without `has_base`, the served tensors are unusable, so all must be sent whole."""
         super().__init__()
-        if partial and not store.whole:
+        if partial and not has_base:
             raise PreconditionError(f"The update is partial. {_NEEDS_EVERYTHING}")
         self._store = store
         self._catalog = store.catalog(checkpoint_first=checkpoint)
         self._partial = partial
-        self._has_base = store.whole
+        self._has_base = has_base
         self._staged: dict[str, TensorSpec] = {}
         self._tied: list[tuple[str, TiedReceiver]] = []
         self._parts: dict[Conversion, _Parts] = {}

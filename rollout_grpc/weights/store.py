@@ -22,6 +22,7 @@ class WeightStore:
 
     One thread uses a store at a time. `swap` may run on another while that thread waits.
     After a swap nobody may read the earlier tensors: they are the next spares.
+    Whether the tensors hold usable values is not known here: the engine's `weights_state` says.
     """
 
     def __init__(
@@ -30,8 +31,6 @@ class WeightStore:
         self.model = model
         self.in_place = False
         self.swaps = 0
-        self.whole = True
-        """False from when the tensors are freed or overwritten, until the next swap."""
         groups = tied_groups(model)
         self._aliases = Aliases(model)
         others = self._aliases.of([name for group in groups for name in group])
@@ -118,7 +117,7 @@ class WeightStore:
         weights = self._weights
         if checkpoint:
             weights = replace(weights, checkpoint_tensors=tuple(self.conversions))
-        if not (digests and self.whole):
+        if not digests:
             return weights
         of_parts = {
             (conversion, name): digest_of(part)
@@ -140,7 +139,6 @@ class WeightStore:
     def swap(self, names: Collection[str]) -> None:
         """Serves the spares of the tensors that were just prepared."""
         self._memory.swap([self._index[name] for name in names])
-        self.whole = True
         self.swaps += 1
         for name in names:
             self._digests.pop(name, None)
@@ -150,7 +148,6 @@ class WeightStore:
 
     def release_all(self) -> None:
         """Buffers that are not in the state dict, such as rotary tables, keep their values."""
-        self.whole = False
         self._memory.release_all()
 
 

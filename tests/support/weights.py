@@ -14,6 +14,7 @@ import xxhash
 
 from rollout_client import ConflictError, InvalidRequestError, RolloutClient
 from rollout_grpc.core.weights import Batch, Chunk, TensorSpec
+from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.policies import Policies
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.grpc.server import GrpcServer
@@ -33,6 +34,7 @@ class Commits:
         self.held = []
         self.modes = []
         self.policies = Policies()
+        self.weights_state = WeightsState.SERVED
 
     @property
     def policy_version(self):
