@@ -21,7 +21,7 @@ from rollout_grpc.engine.build import EngineParts, build_engine
 from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.jobs import Job
 from rollout_grpc.engine.options import EngineOptions
-from rollout_grpc.engine.output_queue import OutputQueue
+from rollout_grpc.engine.output_queue import OutputQueue, Pacer
 from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
 from rollout_grpc.engine.queueing import QueueLimit
 from rollout_grpc.updates.manager import WeightUpdates
@@ -48,6 +48,7 @@ class LocalBackend:
         self._options, self._parts, self._thread, self._broken = options, parts, thread, broken
         self._engine, self._admission = parts.engine, parts.admission
         self._queue = QueueLimit(options.max_queued_sequences)
+        self._pacer = Pacer()
         self._instance_id = secrets.token_hex(8)
         self.description = parts.description
         self.codec = parts.admission.codec
@@ -108,7 +109,7 @@ class LocalBackend:
         )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
-        outputs = OutputQueue()
+        outputs = OutputQueue(self._pacer)
         with self._queue.holding(request) as size:
             tokens = size.sequences * size.prompt_tokens
             if request.characters or request.images or not 0 < tokens <= _INLINE_TOKENS:
@@ -127,7 +128,7 @@ class LocalBackend:
                         yield output.to_piece()
 
     async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
-        outputs = OutputQueue()
+        outputs = OutputQueue(self._pacer)
         with self._queue.holding(request):
             if request.images:
                 job = await asyncio.to_thread(self._admission.score_job, request, outputs)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from rollout_grpc.runners.interface import Runner
 from rollout_grpc.sampling.logits import select_rows
 from rollout_grpc.sampling.randomness import uniforms
 from rollout_grpc.sampling.sampler import Sampling
-from rollout_grpc.sampling.scoring import Scoring
+from rollout_grpc.sampling.scoring import ScoredTokens, Scoring
 from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.scheduling.sequence import NO_ROW
@@ -28,10 +28,10 @@ _log = logging.getLogger(__name__)
 class _Step:
     """A step that was launched, and whose results have not been read."""
 
-    samplers: dict[SampleJob, Span]
-    scorers: dict[ScoreJob, Span]
     versions: dict[str, int]
     """By adapter, as they were at the launch."""
+    samplers: dict[SampleJob, Span] = field(default_factory=dict)
+    scorers: dict[ScoreJob, Span] = field(default_factory=dict)
     sampling: Sampling | None = None
     scoring: Scoring | None = None
     wait: Callable[[], None] = lambda: None
@@ -89,17 +89,20 @@ class Executor:
         self, plan: dict[Job, Span], future_tokens: torch.Tensor | None
     ) -> RolloutError | None:
         """Gives the failure, if there is one, less the traceback that holds the step's memory."""
-        step = _Step(
-            {j: span for j, span in plan.items() if span.logits and isinstance(j, SampleJob)},
-            {j: span for j, span in plan.items() if span.logits and isinstance(j, ScoreJob)},
-            {name: policy.version for name, policy in self._policies.items()},
-        )
-        # In the order of the logits' rows.
-        jobs: list[Job] = [*step.samplers, *step.scorers]
-        jobs += [job for job, span in plan.items() if not span.logits]
-        for job in jobs:
+        step = _Step({name: policy.version for name, policy in self._policies.items()})
+        others: dict[Job, Span] = {}
+        for job, span in plan.items():
             job.context.lora = self._policies[job.namespace].lora
-        spans, contexts = [plan[job] for job in jobs], [job.context for job in jobs]
+            if not span.logits:
+                others[job] = span
+            elif isinstance(job, SampleJob):
+                step.samplers[job] = span
+            else:
+                step.scorers[job] = span
+        # In the order of the logits' rows.
+        jobs: list[Job] = [*step.samplers, *step.scorers, *others]
+        spans = [*step.samplers.values(), *step.scorers.values(), *others.values()]
+        contexts = [job.context for job in jobs]
         try:
             logits = self._runner.forward(spans, contexts, future_tokens)
         except Exception as error:
@@ -124,22 +127,25 @@ class Executor:
                 return
 
     def _launch_sampling(self, step: _Step, logits: torch.Tensor) -> None:
-        logits = _without_departed(logits, [step.samplers, step.scorers])
-        counters = [
-            (job.seed, job.index, position)
-            for job, span in step.samplers.items()
-            for position in range(job.logits_from + 1, job.logits_from + 1 + span.logits)
-        ]
-        if step.samplers:
+        if self._overlap:
+            logits = _without_departed(logits, [step.samplers, step.scorers])
+        samplers = step.samplers
+        rows = len(logits) - sum(span.logits for span in step.scorers.values())
+        if rows == len(samplers):
+            owners, positions = list(samplers), [job.logits_from + 1 for job in samplers]
+        else:
+            owners = [job for job, span in samplers.items() for _ in range(span.logits)]
+            positions = [p + 1 for s in samplers.values() for p in range(s.stop - s.logits, s.stop)]
+        if samplers:
             step.sampling = Sampling(
-                logits[: len(counters)],
-                [job.settings for job, span in step.samplers.items() for _ in range(span.logits)],
-                uniforms(counters),
+                logits[:rows],
+                [job.settings for job in owners],
+                uniforms([job.random_stream for job in owners], positions),
                 shortlists=logits.device.type != "cuda",
             )
         if step.scorers:
             targets = [job.targets(span) for job, span in step.scorers.items()]
-            step.scoring = Scoring(logits[len(counters) :], targets)
+            step.scoring = Scoring(logits[rows:], targets)
         step.wait = marker(logits.device)
         row = 0
         for job, span in step.samplers.items() if self._overlap else ():
@@ -149,19 +155,28 @@ class Executor:
 
     def _advance(self, spans: dict[Any, Span], results: Any, versions: dict[str, int]) -> None:
         """`results` are of the kind that the jobs take."""
-        scheduler, row = self._scheduler, 0
+        scheduler, row, positions, settled = self._scheduler, 0, 0, []
         for job, span in spans.items():
             first_row, row = row, row + span.logits
             if job.row == NO_ROW and job not in scheduler:
                 continue
             try:
-                self._advance_job(job, span, results, first_row, versions[job.namespace])
+                taken = job.advance(span, results, first_row, versions[job.namespace])
+                positions += taken
+                if taken < span.logits or job.is_due or not job.started or job.restarted:
+                    self._settle(job, span, taken, versions[job.namespace])
+                    settled.append(job)
             except Exception as error:
                 self.fail(job, _as_rollout_error(error))
+        # A caller that has its last piece must find the load and the counters settled.
+        self.stats.count(positions, scored=isinstance(results, ScoredTokens))
+        for job in settled:
+            if job.is_due:
+                job.publish()
 
-    def _advance_job(self, job: Job, span: Span, results: Any, row: int, version: int) -> None:
-        first = not job.started
-        if not (taken := job.advance(span, results, row, version)):
+    def _settle(self, job: Job, span: Span, taken: int, version: int) -> None:
+        """For a job that has done more than add a token."""
+        if not taken:
             if not self._scheduler.isolate(job):
                 raise ServerError(
                     f"The model's logits were NaN or infinite by position {span.stop - 1}, under "
@@ -169,16 +184,15 @@ class Executor:
                     "served dtype."
                 )
             return
-        job.restarted = False
-        if first:
+        if not job.started:
             job.cached_tokens += job.context.borrowed_tokens
-        # A caller that has its last piece must find the load and the counters settled.
-        self.stats.count(job, taken, first=first)
+            self.stats.count_start(job)
+        job.started, job.restarted = True, False
         if job.done:
+            self.stats.count_end(job)
             self._scheduler.remove(job)
         elif taken < span.logits and job.row != NO_ROW:
             self._scheduler.cache.cut(job, job.logits_from)
-        job.publish()
 
 
 def _without_departed(logits: torch.Tensor, groups: Sequence[dict[Any, Span]]) -> torch.Tensor:

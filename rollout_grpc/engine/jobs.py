@@ -16,6 +16,7 @@ from rollout_grpc.multimodal.placeholders import PlacedImages
 from rollout_grpc.runners.interface import Context
 from rollout_grpc.sampling.logits import NO_TOP
 from rollout_grpc.sampling.processors import LogitsProcessor, RepetitionPenalty, Script
+from rollout_grpc.sampling.randomness import random_stream
 from rollout_grpc.sampling.sampler import NO_MASK, SampledTokens, SampleSettings
 from rollout_grpc.sampling.scoring import ScoredTokens, Targets
 from rollout_grpc.scheduling.plan import Span
@@ -35,6 +36,8 @@ class Prompt(NamedTuple):
 
 class _Job(Sequence):
     context: Context
+    is_due = False
+    """It has a piece to publish."""
     resumed = False
     restarted = False
     """A commit has dropped its unfinished prefill, and it has given no result since."""
@@ -70,7 +73,8 @@ class SampleJob(_Job):
         self.context.token_ids = self.token_ids
         if request.return_routed_experts:
             self.context.routing = RoutedExperts(known=len(tokens) - 1 if sample.token_ids else 0)
-        self.request, self.outbox, self.seed, self.index = request, outbox, seed, sample.index
+        self.request, self.outbox = request, outbox
+        self.random_stream = random_stream(seed, sample.index)
         self.arrived = time.monotonic()
         self.prompt_tokens = len(prompt.token_ids)
         self.finish_reason: FinishReason | None = None
@@ -94,6 +98,8 @@ class SampleJob(_Job):
             text.take(last=False)
         elif request.return_prompt_token_ids:
             self._output.prompt_token_ids = prompt.token_ids
+        # A very large sample leaves in pieces, asked or not.
+        self._piece_numbers = 0 if request.stream else PIECE_NUMBERS
         self._plain = not (
             processors
             or params.stop
@@ -121,26 +127,26 @@ class SampleJob(_Job):
 
         Returns how many it took. It takes none from logits that were not finite.
         """
-        tokens, output, taken = self.token_ids, self._output, 0
-        del tokens[self.logits_from + 1 :]
-        while not math.isnan(logprob := sampled.logprobs[row]):
-            token = sampled.token_ids[row]
+        tokens, output, known = self.token_ids, self._output, self.logits_from + 1
+        if len(tokens) > known:
+            del tokens[known:]
+        taken = 0
+        while (logprob := sampled.logprobs[row + taken]) <= math.inf:  # Not NaN.
+            token = sampled.token_ids[row + taken]
             tokens.append(token)
-            output.token_ids.append(token)
             output.logprobs.append(logprob)
             output.versions.append(version)
-            taken, row = taken + 1, row + 1
-            if self._plain:
-                output.numbers += _TOKEN_NUMBERS
-            elif self._note_more(sampled, row - 1):
+            output.numbers += _TOKEN_NUMBERS
+            stops = not self._plain and self._note_more(sampled, row + taken)
+            taken += 1
+            if stops or token in self._stop_token_ids:
                 self.finish_reason = FinishReason.STOP
-                break
-            if token in self._stop_token_ids:
-                self.finish_reason = FinishReason.STOP
-            elif len(tokens) >= self.max_length:
+            elif known + taken >= self.max_length:
                 self.finish_reason = FinishReason.LENGTH
             elif taken < span.logits and token == span.token_ids[taken]:
                 continue
+            if self.finish_reason or output.numbers > self._piece_numbers:
+                self.is_due = True
             break
         self.logits_from += taken
         if taken < span.logits and self.context.routing:
@@ -148,17 +154,15 @@ class SampleJob(_Job):
         return taken
 
     def publish(self) -> None:
-        """Delivers a piece if one is due. A very large sample leaves in pieces, asked or not."""
-        output = self._output
-        if not (self.finish_reason or self.request.stream or output.numbers > PIECE_NUMBERS):
-            return
+        output, stop = self._output, self.logits_from + 1
+        output.token_ids = self.token_ids[stop - len(output.logprobs) : stop]
         if self._text:
             output.text = self._text.take(last=self.done)
         if self.finish_reason:
             output.finish_reason, output.prompt_tokens = self.finish_reason, self.prompt_tokens
             output.cached_prompt_tokens = min(self.cached_tokens, self.prompt_tokens)
         output.numbers += len(output.prompt_token_ids)
-        self._output = SampleOutput(self.index, output.detokenizer)
+        self._output, self.is_due = SampleOutput(output.index, output.detokenizer), False
         self.outbox.deliver(output)
 
     def abort(self) -> None:
@@ -169,7 +173,7 @@ class SampleJob(_Job):
         """Records what was asked for with the latest token. Returns whether it ends the sample."""
         output, token = self._output, sampled.token_ids[row]
         top, mask = sampled.tops.get(row, NO_TOP), sampled.masks.get(row, NO_MASK)
-        output.numbers += token_numbers(len(top.token_ids), len(mask))
+        output.numbers += token_numbers(len(top.token_ids), len(mask)) - _TOKEN_NUMBERS
         if self.request.top_logprobs:
             output.tops.append(top)
         if self.request.return_sampling_mask:
@@ -210,13 +214,13 @@ class ScoreJob(_Job):
         tops = [scored.tops.get(each, NO_TOP) for each in range(row, stop)]
         numbers = span.logits * position_numbers(self.request.k)
         self._output = ScoreOutput(logprobs, scored.ranks[row:stop], tops, version, numbers)
-        self.logits_from += span.logits
+        self.logits_from, self.is_due = self.logits_from + span.logits, True
         return span.logits
 
     def publish(self) -> None:
         if self._output:
             self.outbox.deliver(self._output)
-        self._output = None
+        self._output, self.is_due = None, False
 
     def abort(self) -> None:
         self.outbox.deliver(ConflictError("The call was aborted before all of it was scored."))

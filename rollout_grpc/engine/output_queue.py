@@ -15,6 +15,22 @@ CAPACITY = 1 << 18
 """In numbers, under 10 MB. A call with more than that unread is held back."""
 PIECE_NUMBERS = CAPACITY // 8
 """A piece grows no further once it has so many."""
+PIECES_PER_SECOND = 2000
+"""Streamed by one engine. Sending more would take the interpreter from the engine's thread."""
+_BURST_SECONDS = 0.1
+
+
+class Pacer:
+    """Spaces out the streamed pieces of all calls. It belongs to one event loop."""
+
+    def __init__(self) -> None:
+        self._booked_until = 0.0
+
+    def book(self) -> float:
+        """How many seconds the next piece is to wait."""
+        now = time.monotonic()
+        self._booked_until = max(self._booked_until, now - _BURST_SECONDS) + 1 / PIECES_PER_SECOND
+        return self._booked_until - now
 
 
 class Outbox(Protocol):
@@ -30,13 +46,16 @@ class Outbox(Protocol):
 class OutputQueue:
     """Implements `Outbox`. While the reader is behind, the pieces of each sample are joined."""
 
-    def __init__(self) -> None:
+    def __init__(self, pacer: Pacer) -> None:
         self.on_change: Callable[[], None] | None = None
         """Called, on either thread, when the caller falls behind and when it has caught up."""
         self._loop = asyncio.get_running_loop()
         self._arrived: deque[Output | RolloutError] = deque()
         self._wake = asyncio.Event()
-        self._reader_waits = False
+        self._pacer = pacer
+        self._reader_waits = self._reader_rests = False
+        self._urgent = True
+        """There is something unread that the pacer may not hold up, such as a sample's end."""
         # The reader's own: what it has taken over, and each sample's latest piece among that.
         self._unread: deque[Output | RolloutError] = deque()
         self._latest: dict[int, SampleOutput] = {}
@@ -55,10 +74,12 @@ class OutputQueue:
             self._filled = time.monotonic()
         self._delivered += numbers
         self._arrived.append(output)
-        if CAPACITY < self._delivered - self._received <= CAPACITY + numbers:
+        if CAPACITY < (backlog := self._delivered - self._received) <= CAPACITY + numbers:
             self._tell_engine()
-        if self._reader_waits:
-            self._reader_waits = False
+        if not isinstance(output, SampleOutput) or output.finish_reason or backlog > CAPACITY // 2:
+            self._urgent = True
+        if self._reader_waits or (self._urgent and self._reader_rests):
+            self._reader_waits = self._reader_rests = False
             with contextlib.suppress(RuntimeError):  # The loop has closed, and the caller with it.
                 self._loop.call_soon_threadsafe(self._wake.set)
 
@@ -68,8 +89,13 @@ class OutputQueue:
             self._reader_waits = True
             if not self._arrived:
                 await self._wake.wait()
+        if not self._urgent and (seconds := self._pacer.book()) > 0:
+            await self._rest(seconds)
+        self._urgent, urgent = False, self._urgent
         freed = self._take_over()
         output = self._unread.popleft()
+        if urgent and self._unread:
+            self._urgent = True
         if isinstance(output, RolloutError):
             raise output
         if isinstance(output, SampleOutput) and self._latest.get(output.index) is output:
@@ -80,6 +106,16 @@ class OutputQueue:
         if CAPACITY - freed < self._delivered - self._received <= CAPACITY:
             self._tell_engine()
         return output
+
+    async def _rest(self, seconds: float) -> None:
+        self._wake.clear()
+        self._reader_rests, alarm = True, self._loop.call_later(seconds, self._wake.set)
+        try:
+            if not self._urgent:
+                await self._wake.wait()
+        finally:
+            self._reader_rests = False
+            alarm.cancel()
 
     def _tell_engine(self) -> None:
         if on_change := self.on_change:

@@ -15,20 +15,22 @@ class Stats:
         self._first_token_counts = list(Counters().first_token_counts)
         self._first_token_seconds = 0.0
 
-    def count(self, job: Job, positions: int, *, first: bool) -> None:
-        """The job has just advanced by so many positions."""
-        if first:
-            self._prompts += job.prompt_tokens
-            self._cached += min(job.cached_tokens, job.prompt_tokens)
-        if not isinstance(job, SampleJob):
+    def count(self, positions: int, *, scored: bool) -> None:
+        if scored:
             self._scored += positions
-            return
-        self._generated += positions
-        self._finished += job.done
-        if first:
+        else:
+            self._generated += positions
+
+    def count_start(self, job: Job) -> None:
+        self._prompts += job.prompt_tokens
+        self._cached += min(job.cached_tokens, job.prompt_tokens)
+        if isinstance(job, SampleJob):
             wait = time.monotonic() - job.arrived
             self._first_token_counts[bisect.bisect_left(FIRST_TOKEN_BOUNDS, wait)] += 1
             self._first_token_seconds += wait
+
+    def count_end(self, job: Job) -> None:
+        self._finished += isinstance(job, SampleJob)
 
     def read(self, preemptions: int) -> Counters:
         return Counters(

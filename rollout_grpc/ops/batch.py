@@ -1,6 +1,7 @@
 """A step's spans, laid end to end as one flat batch."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Sequence, Sized
 
 import numpy as np
 import torch
@@ -18,35 +19,38 @@ class FlatBatch:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.device = device
-        self.order = sorted(range(len(spans)), key=[span.prefix for span in spans].__getitem__)
+        prefixes = [span.prefix.some_slots for span in spans]
+        self.order = sorted(range(len(spans)), key=prefixes.__getitem__)
         """For each of `spans`, its place among the spans as they were given."""
         self.spans = spans = [spans[index] for index in self.order]
         """Sequences that share a prefix are neighbours."""
-        self.counts = counts = np.array([len(span.token_ids) for span in spans])
+        token_ids, new_slots = [span.token_ids for span in spans], [span.slots for span in spans]
+        self.token_ids = np.frombuffer(bytearray().join(token_ids), np.int64)
+        slots = np.frombuffer(b"".join(new_slots), np.int32)
+        self.rows = len(self.token_ids)
+        self.counts = counts = _lengths(token_ids, self.rows)
         """Per span."""
         ends = counts.cumsum()
         self.first_rows = ends - counts
         """Per span."""
-        stops = np.array([span.start for span in spans]) + counts
-        sequences = np.array([span.row for span in spans])
+        stops = _integers([span.start for span in spans]) + counts
+        sequences = _integers([span.row for span in spans])
 
-        self.rows, self.longest = int(ends[-1]), int(stops.max())
-        self.token_ids = np.frombuffer(bytearray().join([s.token_ids for s in spans]), np.int64)
+        self.longest = int(stops.max())
         self.positions = _last_before(stops, counts)
         self.table_rows = sequences.repeat(counts)
         """Where each row's sequence is in the slot table."""
 
-        slots = np.frombuffer(b"".join([span.slots for span in spans]), np.int32)
-        new = np.array([len(span.slots) for span in spans])
+        new = _lengths(new_slots, len(slots))
         self.new_entries = sequences.repeat(new), _last_before(stops, new), slots
         """For the slot table: rows, positions, and their slots."""
-        writes = np.array([span.writes for span in spans])
+        writes = _integers([span.writes for span in spans])
         self.writes = np.full(self.rows, NO_SLOT)
         """The slot that each row fills, unless another sequence has filled it."""
         self.writes[_last_before(ends, writes)] = slots[_last_before(new.cumsum(), writes)]
 
-        as_given = np.argsort(self.order)
-        logits = np.array([span.logits for span in spans])
+        as_given = _integers(self.order).argsort()
+        logits = _integers([span.logits for span in spans])
         self.logit_rows = _last_before(ends[as_given], logits[as_given])
         """The rows that need logits, in the order in which the spans were given."""
 
@@ -56,6 +60,15 @@ class FlatBatch:
 
     def tensor(self, values: ArrayLike) -> torch.Tensor:
         return to_device(values, self.device)
+
+
+def _integers(values: list[int]) -> Integers:
+    return np.frombuffer(array("q", values), np.int64)
+
+
+def _lengths(parts: Sequence[Sized], total: int) -> Integers:
+    """None of the parts is empty."""
+    return np.ones(total, np.int64) if total == len(parts) else _integers([*map(len, parts)])
 
 
 def _last_before(stops: Integers, counts: Integers) -> Integers:

@@ -45,15 +45,15 @@ def column(values: ArrayLike, device: torch.device) -> torch.Tensor:
     return to_device(np.array(values, np.float32)[:, None], device)
 
 
-def temper(logits: torch.Tensor, temperatures: Sequence[float]) -> None:
+def temper(logits: torch.Tensor, temperatures: NDArray[np.float64]) -> None:
     """In place, moves each row's highest logit to 0 and divides by the row's temperature.
 
     A row that is no distribution, having held NaN or infinity, now has a sum that is NaN.
     """
     logits -= logits.amax(-1, keepdim=True)
-    if set(temperatures) != {1}:
+    if (temperatures != 1).any():
         # Beyond these bounds a quotient would leave float32, and no sample changes any more.
-        logits /= column(np.clip(np.array(temperatures, float), 1e-30, 1e30), logits.device)
+        logits /= column(temperatures.clip(1e-30, 1e30), logits.device)
 
 
 def in_blocks(weights: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """Counter-based randomness: a token depends on its seed, sample index and position alone."""
 
+import operator
 import struct
 from collections.abc import Iterable
-from itertools import starmap
 
 import numpy as np
 import torch
@@ -11,12 +11,18 @@ from numpy.typing import NDArray
 
 from rollout_grpc.sampling.logits import in_blocks
 
-_COUNTER = struct.Struct("<QQQ")
+_POSITION = struct.Struct("<Q")
 
 
-def uniforms(counters: Iterable[tuple[int, int, int]]) -> NDArray[np.float32]:
-    """For each seed, index and position, two independent numbers in [0, 1)."""
-    digests = b"".join(map(xxhash.xxh3_128_digest, starmap(_COUNTER.pack, counters)))
+def random_stream(seed: int, index: int) -> bytes:
+    """Names one sample's random numbers."""
+    return struct.pack("<QQ", seed, index)
+
+
+def uniforms(streams: Iterable[bytes], positions: Iterable[int]) -> NDArray[np.float32]:
+    """For each stream, its two independent numbers in [0, 1) at that position."""
+    counters = map(operator.add, streams, map(_POSITION.pack, positions))
+    digests = b"".join(map(xxhash.xxh3_128_digest, counters))
     return np.array((np.frombuffer(digests, ">u8").reshape(-1, 2) >> 40) / 2**24, np.float32)
 
 
@@ -29,11 +35,14 @@ def choose(weights: torch.Tensor, uniform: torch.Tensor) -> tuple[torch.Tensor, 
     blocks = in_blocks(weights)
     totals = blocks.sum(-1)
     block = _invert(totals, uniform[:, :1])
-    inside = blocks[torch.arange(len(blocks), device=blocks.device), block]
+    first_blocks = torch.arange(0, totals.numel(), totals.shape[1], device=blocks.device)
+    inside = blocks.flatten(0, 1).index_select(0, first_blocks + block)
     return block * blocks.shape[2] + _invert(inside, uniform[:, 1:]), totals.sum(-1)
 
 
 def _invert(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
-    # A parallel running sum can rise by a rounding error at a weight of zero.
-    reached = weights.cumsum(-1).masked_fill_(weights == 0, 0)
-    return (reached > uniform * reached.amax(-1, keepdim=True)).to(torch.uint8).argmax(-1)
+    reached = weights.cumsum(-1)
+    if weights.device.type != "cpu":  # A parallel running sum can rise at a weight of 0, or fall.
+        reached = reached.masked_fill_(weights == 0, 0).cummax(-1).values
+    picks = torch.searchsorted(reached, uniform * reached[:, -1:], right=True)
+    return picks[:, 0].where(picks[:, 0] < weights.shape[1], 0)  # A row of NaN reaches nothing.

@@ -1,10 +1,12 @@
 """Samples a token for each row of logits, with its logprob under the distribution it came from."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +25,7 @@ Mask = NDArray[np.int32]
 NO_MASK = np.empty(0, np.int32)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SampleSettings:
     """How one sample's tokens are chosen, and what is reported with them."""
 
@@ -31,6 +33,10 @@ class SampleSettings:
     processors: Sequence[LogitsProcessor] = ()
     top_logprobs: int = 0
     return_mask: bool = False
+    truncates: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.truncates = bool(shortlist_width(self.params, sys.maxsize))
 
 
 class SampledTokens(NamedTuple):
@@ -62,17 +68,15 @@ class Sampling:
         self._masks: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
         scores, edits = logits.float(), LogitEdits()
         self._vocab_size = vocab_size = scores.shape[1]
-        # A row's width follows from its own parameters, so its neighbours cannot change its token.
-        rows_by_width: dict[int, list[int]] = defaultdict(list)
-        for row, each in enumerate(settings):
-            for processor in each.processors:
+        for row in [row for row, each in enumerate(settings) if each.processors]:
+            for processor in settings[row].processors:
                 processor.edit(edits, row)
-            width = 0 if row in edits.forced else shortlist_width(each.params, vocab_size)
-            rows_by_width[vocab_size if width and not shortlists else width].append(row)
         edits.apply(scores)
-        temperatures = [each.params.temperature for each in settings]
-        temper(scores, [temperature or 1 for temperature in temperatures])
-        self._greedy = np.array(temperatures) == 0
+        temperatures = np.array([each.params.temperature for each in settings], float)
+        self._greedy = temperatures == 0
+        temper(scores, temperatures + self._greedy)
+        self._top_counts = [each.top_logprobs for each in settings]
+        rows_by_width = self._group_by_width(edits.forced, shortlists)
         self._uniforms = to_device(uniforms, self._device)
 
         self.token_ids = scores.new_empty(len(scores), dtype=torch.int64)
@@ -94,8 +98,7 @@ class Sampling:
 
     def read(self) -> SampledTokens:
         """Once the device is done. Masks, whose sizes are known only now, cost a second wait."""
-        counts = [each.top_logprobs for each in self._settings] if self._tops else []
-        tops = {row: top for part in self._tops for row, top in part.read(counts)}
+        tops = {row: top for part in self._tops for row, top in part.read(self._top_counts)}
         masks: dict[int, Mask] = {}
         for rows, shortlists, survivors in self._masks:
             sizes = [size if size < self._vocab_size else 0 for size in survivors.tolist()]
@@ -103,6 +106,17 @@ class Sampling:
             masks |= {row: kept[index, : sizes[index]].copy() for index, row in enumerate(rows)}
         token_ids, logprobs = self._on_host
         return SampledTokens(token_ids.tolist(), logprobs.tolist(), tops, masks)
+
+    def _group_by_width(self, forced: dict[int, int], shortlists: bool) -> dict[int, list[int]]:
+        """A row's width follows from its own parameters, so no neighbour can change its token."""
+        rows_by_width: dict[int, list[int]] = defaultdict(list)
+        if not any(map(attrgetter("truncates"), self._settings)):
+            rows_by_width[0] = list(range(len(self._settings)))
+            return rows_by_width
+        for row, each in enumerate(self._settings):
+            width = 0 if row in forced else shortlist_width(each.params, self._vocab_size)
+            rows_by_width[self._vocab_size if width and not shortlists else width].append(row)
+        return rows_by_width
 
     def _pick(self, scores: torch.Tensor, rows: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """Per row, as columns: the index picked, and the log of the sum of the exponentials."""
@@ -119,8 +133,9 @@ class Sampling:
         if forced:
             given = to_device([[forced.get(row, -1)] for row in rows], self._device)
             picks = torch.where(given < 0, picks, given)
-        counts = [self._settings[row].top_logprobs for row in rows]
-        self._tops += most_likely(scores, normaliser, counts, rows)
+        if any(self._top_counts):
+            counts = [self._top_counts[row] for row in rows]
+            self._tops += most_likely(scores, normaliser, counts, rows)
         return picks, scores.gather(1, picks) - normaliser
 
     def _sample_truncated(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from rollout_grpc.model.devices import to_device, to_host
@@ -32,7 +33,7 @@ class Scoring:
         rows = [(token, s.k, s.temperature) for s in sequences for token in s.token_ids]
         token_ids, self._counts, temperatures = zip(*rows, strict=True)
         scores = logits.float()
-        temper(scores, temperatures)
+        temper(scores, np.array(temperatures, float))
         own = scores.gather(1, to_device(token_ids, scores.device)[:, None])
         self._ranks = to_host((scores > own).sum(-1, dtype=torch.int32) + 1)
         normaliser = row_sums(scores.exp()).log()

@@ -71,7 +71,8 @@ class CacheManager:
                 sequence.node = self._prefixes.insert(sequence.node, keys, slots)
                 sequence.shared = stop
             lengths = [*(length for length in _PREFIX_LENGTHS if length < stop), stop]
-            sequence.prefix = Prefix(tuple(sequence.slots[n - 1] for n in lengths), stop)
+            some_slots = array("i", [sequence.slots[length - 1] for length in lengths])
+            sequence.prefix = Prefix(some_slots.tobytes(), stop)
         return len(slots)
 
     def cut(self, sequence: Sequence, length: int) -> None:

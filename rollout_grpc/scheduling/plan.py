@@ -11,7 +11,7 @@ from typing import NamedTuple
 class Prefix(NamedTuple):
     """The start of a sequence that other sequences may share. Equal prefixes have equal slots."""
 
-    some_slots: tuple[int, ...] = ()
+    some_slots: bytes = b""
     """A few of its slots, the last included. Sorted by these, sharers become neighbours."""
     length: int = 0
 

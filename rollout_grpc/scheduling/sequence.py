@@ -34,7 +34,8 @@ class Sequence:
         """It shares a prefix only with sequences of the same namespace."""
         self.cache_keys = cache_keys or {}
         """By position, what the prefix cache knows a token by, where that is not its id."""
-        self._first_logits = logits_from
+        self.started = False
+        """It has given a result. The owner says so."""
 
         # The scheduler writes the rest.
         self.arrival = 0
@@ -65,11 +66,6 @@ class Sequence:
         """Its cache dates from before a commit, so it shares no more of it."""
         if not self.started:
             self.cached_tokens = 0
-
-    @property
-    def started(self) -> bool:
-        """Whether it has given a result."""
-        return self.logits_from > self._first_logits
 
     def keys(self, start: int, stop: int) -> array[int]:
         keys = self.token_ids[start:stop]

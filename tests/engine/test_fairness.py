@@ -13,7 +13,7 @@ from rollout_grpc.core.generation import GenerateRequest, SamplingParams
 from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.core.weights import InFlight
 from rollout_grpc.engine import changes
-from rollout_grpc.engine.output_queue import OutputQueue
+from rollout_grpc.engine.output_queue import OutputQueue, Pacer
 from rollout_grpc.ops.kv_cache import KVCache
 from rollout_grpc.tokenization.detokenizer import Detokenizer
 from tests.support.engines import SteppedEngine
@@ -96,7 +96,7 @@ class Reader:
     """A call with its real output queue, which is read only when the test says so."""
 
     def __init__(self, engine, request):
-        self.queue, admission = OutputQueue(), engine.parts.admission
+        self.queue, admission = OutputQueue(Pacer()), engine.parts.admission
         if isinstance(request, ScoreRequest):
             jobs = [admission.score_job(request, self.queue)]
         else:

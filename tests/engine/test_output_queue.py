@@ -6,7 +6,7 @@ import pytest
 
 from rollout_grpc.core.errors import ServerError
 from rollout_grpc.core.generation import FinishReason
-from rollout_grpc.engine.output_queue import CAPACITY, PIECE_NUMBERS, OutputQueue
+from rollout_grpc.engine.output_queue import CAPACITY, PIECE_NUMBERS, OutputQueue, Pacer
 from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
 
 
@@ -17,7 +17,7 @@ def token(index, token_id, numbers=3, **fields):
 
 def test_a_caller_falls_behind_when_its_queue_fills_and_not_when_it_last_read():
     async def check():
-        queue, changes = OutputQueue(), []
+        queue, changes = OutputQueue(Pacer()), []
         queue.on_change = lambda: changes.append(queue.full_since is not None)
         await asyncio.sleep(0.02)
         before = time.monotonic()
@@ -34,7 +34,7 @@ def test_a_caller_falls_behind_when_its_queue_fills_and_not_when_it_last_read():
 
 def test_the_pieces_that_a_reader_is_behind_on_are_joined_and_an_error_comes_last():
     async def check():
-        queue = OutputQueue()
+        queue = OutputQueue(Pacer())
         for step in range(3):
             queue.deliver(token(0, step, text="a"))
             queue.deliver(token(1, step, text="b"))
@@ -54,10 +54,27 @@ def test_the_pieces_that_a_reader_is_behind_on_are_joined_and_an_error_comes_las
 
 def test_a_joined_piece_has_a_bounded_size():
     async def check():
-        queue = OutputQueue()
+        queue = OutputQueue(Pacer())
         for step in range(6):
             queue.deliver(token(0, step, PIECE_NUMBERS // 2))
         pieces = [list((await queue.receive()).token_ids) for _ in range(3)]
         assert pieces == [[0, 1], [2, 3], [4, 5]]
+
+    asyncio.run(check())
+
+
+def test_under_load_a_stream_waits_its_turn_but_its_first_and_last_pieces_do_not():
+    async def check():
+        pacer = Pacer()
+        while pacer.book() < 60:
+            pass
+        queue = OutputQueue(pacer)
+        queue.deliver(token(0, 0))
+        assert list((await queue.receive()).token_ids) == [0]
+        queue.deliver(token(0, 1))
+        reading = asyncio.create_task(queue.receive())
+        await asyncio.sleep(0.01)
+        queue.deliver(token(0, 2, finish_reason=FinishReason.STOP))
+        assert list((await asyncio.wait_for(reading, 30)).token_ids) == [1, 2]
 
     asyncio.run(check())

@@ -5,9 +5,8 @@ import torch
 
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.sampling.logits import row_sums
-from rollout_grpc.sampling.randomness import uniforms
 from rollout_grpc.sampling.scoring import Targets
-from tests.support.sampling import Request, sample, score
+from tests.support.sampling import Request, sample, score, uniforms
 
 
 @pytest.fixture

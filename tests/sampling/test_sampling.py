@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from rollout_grpc.core.generation import SamplingParams
-from rollout_grpc.sampling.randomness import uniforms
-from tests.support.sampling import Request, sample
+from tests.support.sampling import Request, sample, uniforms
 
 
 def reference(logits, params, history):

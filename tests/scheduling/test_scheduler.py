@@ -92,6 +92,7 @@ class World:
         if not span.logits:
             return
         assert span.stop - span.logits == sequence.logits_from
+        sequence.started = True
         if span.stop > len(sequence.token_ids):
             right = self.rng.randrange(span.logits)
             sequence.token_ids += span.token_ids[1 : 1 + right]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout_grpc.core.generation import SamplingParams
+from rollout_grpc.sampling import randomness
 from rollout_grpc.sampling.logits import NO_TOP
 from rollout_grpc.sampling.processors import RepetitionPenalty
 from rollout_grpc.sampling.sampler import NO_MASK, SampleSettings, Sampling
@@ -27,13 +28,19 @@ class Token(NamedTuple):
     mask: list[int]
 
 
+def uniforms(counters):
+    """Each counter is a seed, a sample's index and a position."""
+    seeds, indices, positions = zip(*counters, strict=True)
+    return randomness.uniforms(map(randomness.random_stream, seeds, indices), positions)
+
+
 def sample(logits, requests, **options):
     settings = []
     for params, _, history, *wanted in requests:
         penalties = [RepetitionPenalty(params.repetition_penalty, history)] if history else []
         settings.append(SampleSettings(params, penalties, *wanted))
-    uniforms = np.array([request.uniforms for request in requests], np.float32)
-    got = Sampling(logits, settings, uniforms, **options).read()
+    numbers = np.array([request.uniforms for request in requests], np.float32)
+    got = Sampling(logits, settings, numbers, **options).read()
     return [
         Token(token, logprob, *top_of(got, row), got.masks.get(row, NO_MASK).tolist())
         for row, (token, logprob) in enumerate(zip(got.token_ids, got.logprobs, strict=True))
