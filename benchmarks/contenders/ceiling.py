@@ -1,4 +1,4 @@
-"""Only the matrix products that a job needs, each by the fastest route that is known."""
+"""Only the matrix products that a job needs, each by the fastest matmul that is known."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ from benchmarks.contenders.transformers_peers import load
 from benchmarks.workloads import SCORE_START, Completion, Job
 from rollout_grpc.ops.cpu.build import KernelsUnavailableError, load_kernels
 from rollout_grpc.ops.cpu.linear import kernel_linear
-from rollout_grpc.ops.cpu.products import onednn_linear, torch_routes
+from rollout_grpc.ops.cpu.matmul import onednn_linear, torch_matmuls
 from rollout_grpc.weights.store import WeightStore
 
 Product = Callable[[torch.Tensor], torch.Tensor]
@@ -57,17 +57,17 @@ class Ceiling(Contender):
     def _list_routes(self) -> dict[str, list[Product]]:
         if self._device.type != "cpu":
             return {"torch": [partial(torch.nn.functional.linear, weight=w) for w in self._weights]}
-        plain: dict[str, Callable[..., torch.Tensor]] = dict(torch_routes(torch.float32))
+        plain: dict[str, Callable[..., torch.Tensor]] = dict(torch_matmuls(torch.float32))
         with contextlib.suppress(KernelsUnavailableError):
             plain["C kernels"] = partial(kernel_linear, load_kernels(torch.float32), torch.float32)
-        routes: dict[str, list[Product]] = {
-            name: [partial(route, weight=weight, bias=None) for weight in self._weights]
-            for name, route in plain.items()
+        matmuls: dict[str, list[Product]] = {
+            name: [partial(matmul, weight=weight, bias=None) for weight in self._weights]
+            for name, matmul in plain.items()
         }
-        if "oneDNN" in routes:
+        if "oneDNN" in matmuls:
             packed = [torch.ops.mkldnn._reorder_linear_weight(w, 32) for w in self._weights]
-            routes["packed oneDNN"] = [partial(onednn_linear, weight=w, bias=None) for w in packed]
-        return routes
+            matmuls["packed oneDNN"] = [partial(onednn_linear, weight=w, bias=None) for w in packed]
+        return matmuls
 
     def _fastest(self, rows: int) -> str:
         times = [
@@ -77,7 +77,7 @@ class Ceiling(Contender):
         ]
         return min(times)[1]
 
-    def _step(self, layer_rows: int, head_rows: int, route: str | None = None) -> float:
+    def _step(self, layer_rows: int, head_rows: int, matmul: str | None = None) -> float:
         calls = []
         inputs: dict[tuple[int, int], torch.Tensor] = {}
         for index, weight in enumerate(self._weights):
@@ -85,7 +85,7 @@ class Ceiling(Contender):
             shape = rows, weight.shape[1]
             if shape not in inputs:
                 inputs[shape] = torch.randn(shape, device=self._device)
-            name = route or self._best[min(self._best, key=lambda probed: abs(probed - rows))]
+            name = matmul or self._best[min(self._best, key=lambda probed: abs(probed - rows))]
             calls.append(partial(self._routes[name][index], inputs[shape]))
         began = time.perf_counter()
         for call in calls:
