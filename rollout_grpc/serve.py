@@ -71,9 +71,15 @@ def _add_model_flags(add: _AddFlag) -> None:
 def _add_load_flags(add: _AddFlag) -> None:
     count, switch = partial(add, type=whole_number, metavar="N"), partial(add, action="store_true")
     count("--max-model-len", help="the limit on prompt plus completion (default: the model's)")
-    count("--kv-cache-tokens", help="the size of the cache (default: from free memory)")
+    count("--kv-cache-tokens", help="the size of the cache (default: a quarter of free memory)")
+    add(
+        "--gpu-memory-utilization",
+        type=partial(number, low=0.01, high=1),
+        metavar="X",
+        help="the share of the GPU for the weights, a step and the cache together, such as 0.9",
+    )
     count("--max-sequences", help="the most sequences that run at once (default: %(default)s)")
-    count("--max-step-tokens", help="the most tokens in a forward pass (default: %(default)s)")
+    count("--max-step-tokens", help="the most in a forward pass (default: 512, or 8192 on a GPU)")
     count("--max-queued-sequences", help="the most that run or wait (default: %(default)s)")
     switch("--in-place-updates", help="write updates straight into a model too large to stage")
 

@@ -16,7 +16,7 @@ from rollout_grpc.engine.engine import Engine
 from rollout_grpc.engine.jobs import Job
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.conventions import has_dynamic_rope, longest_context, stated_context
-from rollout_grpc.model.devices import fast_dtype, free_memory, pick_device
+from rollout_grpc.model.devices import fast_dtype, free_memory, pick_device, use_device
 from rollout_grpc.model.loading import Checkpoint
 from rollout_grpc.multimodal.loading import load_preprocessors
 from rollout_grpc.runners.interface import Capabilities, Runner
@@ -31,8 +31,12 @@ Progress = Callable[[str], None]
 
 # The rest is left to a staged update, to activations, and to a trainer on the same machine.
 _CACHE_SHARE = 0.25
-_MAX_DEFAULT_CACHE_TOKENS = 1 << 21
+_MAX_CACHE_TOKENS = 1 << 21
 _UNSTATED_CONTEXT = 32_768
+# A GPU needs thousands of rows to be kept busy. On a CPU so many would hold up decoding.
+_GPU_STEP_TOKENS, _STEP_TOKENS = 8192, 512
+# What a step holds at its peak, generously: copies of its hidden states, and of its logits.
+_HIDDEN_COPIES, _LOGITS_COPIES = 24, 6
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,14 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     OpenMP keeps one team per calling thread, and a second team makes both sleep at every barrier.
     """
     torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cores()))
-    device = pick_device(options.device)
+    device = use_device(pick_device(options.device))
+    on_gpu = device.type == "cuda"
+    step_tokens = options.max_step_tokens or (_GPU_STEP_TOKENS if on_gpu else _STEP_TOKENS)
+    if options.gpu_memory_utilization and not on_gpu:
+        raise StartupError(
+            f"--gpu-memory-utilization is for a CUDA device, and the device is {device}. "
+            "Size the cache with --kv-cache-tokens."
+        )
     if options.deterministic and device.type != "cpu":
         raise StartupError(f"--deterministic holds on a CPU only, and the device is {device}.")
     dtype = fast_dtype(device) if options.dtype is None else getattr(torch, options.dtype)
@@ -94,7 +105,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     config = RunnerConfig(
         runner=options.runner,
         context=context,
-        max_step_tokens=options.max_step_tokens,
+        max_step_tokens=step_tokens,
         portable=options.portable,
         deterministic=options.deterministic,
     )
@@ -103,14 +114,21 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     can = runner.capabilities
     if options.deterministic and can.batch_invariant and not can.adapters_batch_invariant:
         runner = AdaptersApart(runner)
-    room = int(free_memory(device) * _CACHE_SHARE * hooks.memory_share)
-    scheduler = _scheduler(can, room, options, progress)
+    text_config = checkpoint.config.get_text_config(decoder=True)
+    if utilization := options.gpu_memory_utilization:
+        activations = step_tokens * text_config.hidden_size * dtype.itemsize * _HIDDEN_COPIES
+        logits = _step_logits(options) * text_config.vocab_size * 4 * _LOGITS_COPIES
+        room = _room_on_gpu(device, utilization, hooks.memory_share, activations + logits)
+    else:
+        room = int(free_memory(device) * _CACHE_SHARE * hooks.memory_share)
+    scheduler = _scheduler(can, room, step_tokens, options, progress)
+    size_flag = "--gpu-memory-utilization" if utilization else "--kv-cache-tokens"
     capacity = scheduler.cache.capacity
     if capacity < context:
         if options.max_model_len:
             raise StartupError(
                 f"--max-model-len is {context}, but the cache holds {capacity} tokens. "
-                "Lower it, or raise --kv-cache-tokens."
+                f"Lower it, or raise {size_flag}."
             )
         progress(f"The context is {capacity} tokens, not {context}: that is all the cache holds.")
         context = capacity
@@ -118,13 +136,13 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         runner.allocate(capacity)
     except (MemoryError, RuntimeError) as error:
         raise StartupError(
-            f"There is no room for a cache of {capacity} tokens. Lower --kv-cache-tokens."
+            f"There is no room for a cache of {capacity} tokens. Lower {size_flag}."
         ) from error
 
     codec.max_model_len = context
     admission = Admission(
         codec,
-        checkpoint.config.get_text_config(decoder=True).vocab_size,
+        text_config.vocab_size,
         context,
         checkpoint.end_of_sequence_ids(model, codec.tokenizer),
         selected.images,
@@ -136,6 +154,11 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         f"context {context:,} tokens; cache up to {capacity:,} tokens "
         f"({capacity * can.bytes_per_token / 1e9:.2f} GB)"
     )
+    if on_gpu and not (utilization or options.kv_cache_tokens) and capacity < _MAX_CACHE_TOKENS:
+        description += (
+            ", a quarter of free memory: on a GPU that no trainer shares, raise it with "
+            "--gpu-memory-utilization 0.9"
+        )
     return EngineParts(
         Engine(runner, scheduler, overlap=hooks.overlap(device)),
         admission,
@@ -154,8 +177,30 @@ def load_codec(options: EngineOptions) -> TextCodec:
     return load_preprocessors(checkpoint)[0]
 
 
+def _room_on_gpu(device: torch.device, utilization: float, share: float, step_bytes: int) -> int:
+    """The bytes that `utilization` of this engine's `share` of the GPU leaves for the cache."""
+    free, total = free_memory(device), torch.cuda.mem_get_info(device)[1]
+    allowed, held = int(total * share * utilization), torch.cuda.memory_reserved(device)
+    asked = f"--gpu-memory-utilization is {utilization:g}, or {allowed / 1e9:.1f} GB of {device}"
+    if allowed > held + free:
+        raise StartupError(
+            f"{asked}, but only {(held + free) / 1e9:.1f} GB is free for this server. "
+            "Lower it, or choose another GPU."
+        )
+    if allowed <= held + step_bytes:
+        raise StartupError(
+            f"{asked}, which leaves nothing for the cache: the model takes {held / 1e9:.1f} GB, "
+            f"and a step {step_bytes / 1e9:.1f} GB. Raise it, or lower --max-step-tokens."
+        )
+    return allowed - held - step_bytes
+
+
+def _step_logits(options: EngineOptions) -> int:
+    return max(options.max_sequences, 128)
+
+
 def _scheduler(
-    can: Capabilities, room: int, options: EngineOptions, progress: Progress
+    can: Capabilities, room: int, step_tokens: int, options: EngineOptions, progress: Progress
 ) -> Scheduler[Job]:
     """One that keeps the cache within `room` bytes, unless the operator has set its size."""
     sequences = options.max_sequences
@@ -165,15 +210,15 @@ def _scheduler(
             f"Memory holds the recurrent state of {sequences} sequences, so no more run at once."
         )
     affordable = (room - sequences * can.bytes_per_sequence) // can.bytes_per_token
-    capacity = options.kv_cache_tokens or max(2, min(affordable, _MAX_DEFAULT_CACHE_TOKENS))
+    capacity = options.kv_cache_tokens or max(2, min(affordable, _MAX_CACHE_TOKENS))
     alone = options.deterministic and not can.batch_invariant
     if alone:
         progress("No batch-invariant kernels fit here, so --deterministic runs one token per step.")
-    step_tokens = options.max_step_tokens + (sequences if can.fixed_batches else 0)
+    step_tokens += sequences if can.fixed_batches else 0
     limits = Limits(
         sequences=sequences,
         step_tokens=1 if alone else step_tokens,
-        step_logits=max(options.max_sequences, 128),
+        step_logits=_step_logits(options),
         chunked_prefill=can.chunked_prefill,
     )
     return Scheduler(CacheManager(capacity, share_prefixes=can.shares_prefixes), limits)

@@ -21,6 +21,7 @@ from rollout_grpc.engine.commands import Commands, settle
 from rollout_grpc.engine.executor import Executor
 from rollout_grpc.engine.jobs import Job, SampleJob
 from rollout_grpc.engine.policies import BASE, Policies
+from rollout_grpc.model.devices import raise_if_gpu_lost
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.runners.interface import Runner
 from rollout_grpc.scheduling.scheduler import Scheduler
@@ -319,6 +320,7 @@ class Engine:
         try:
             self._runner.allocate(capacity)
         except (MemoryError, RuntimeError):
+            raise_if_gpu_lost()
             raise PreconditionError(
                 f"There is no room for the cache of {capacity:,} tokens, so the server sleeps on. "
                 "Free some of the device's memory, and try again."

@@ -11,7 +11,7 @@ from rollout_grpc.core.errors import RolloutError, ServerError
 from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
 from rollout_grpc.engine.policies import Policies
 from rollout_grpc.engine.stats import Stats
-from rollout_grpc.model.devices import marker
+from rollout_grpc.model.devices import marker, raise_if_gpu_lost
 from rollout_grpc.runners.interface import Runner
 from rollout_grpc.sampling.logits import select_rows
 from rollout_grpc.sampling.randomness import uniforms
@@ -210,4 +210,5 @@ def _as_rollout_error(error: Exception) -> RolloutError:
     if isinstance(error, RolloutError):
         return error.with_traceback(None)
     _log.error("The engine has met an error.", exc_info=error)
+    raise_if_gpu_lost()  # That ends the engine, and with it the process.
     return ServerError(f"The request failed in the engine: {error!r}")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.weights import DType
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,9 +18,11 @@ class EngineOptions:
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    """The share of a GPU for the weights, a step's activations and the cache together."""
     max_sequences: int = 256
     """The most sequences that run at once."""
-    max_step_tokens: int = 512
+    max_step_tokens: int | None = None
     """The most tokens in one forward pass. Longer prompts are prefilled in chunks."""
     portable: bool = False
     """Use torch's public operators alone."""
@@ -32,3 +35,10 @@ class EngineOptions:
     """Running ones included. While there are so many, further requests are refused."""
     in_place_updates: bool = False
     """Write updates straight into the model, with no second copy and no way back."""
+
+    def __post_init__(self) -> None:
+        if self.gpu_memory_utilization and self.kv_cache_tokens:
+            raise StartupError(
+                "--gpu-memory-utilization and --kv-cache-tokens both set the size of the cache. "
+                "Leave one out."
+            )

@@ -24,6 +24,28 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+def use_device(device: torch.device) -> torch.device:
+    """Makes a GPU this thread's own, and returns it with its number.
+
+    Kernels, streams and pinned memory go to the thread's GPU, which is the first unless it is set.
+    """
+    if device.type != "cuda":
+        return device
+    index = torch.cuda.current_device() if device.index is None else device.index
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def raise_if_gpu_lost() -> None:
+    """After an error such as an illegal address, every CUDA call in the process fails for good."""
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise RuntimeError(f"This process can no longer use its GPU: {cause}") from error
+
+
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware multiplies it, and float32 elsewhere."""
     if device.type == "cuda":
@@ -37,6 +59,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 def free_memory(device: torch.device) -> int:
     """Bytes that this process may still take on the device, within its container's limit."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return available_memory()
 

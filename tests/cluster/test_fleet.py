@@ -31,6 +31,7 @@ from tests.cluster.parts import (
     with_lora,
 )
 from tests.support import vision
+from tests.support.faulty import lose_the_gpu
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.servers import wait_until, wait_until_held_back
 
@@ -291,11 +292,8 @@ def test_requests_leave_a_silent_replica_and_a_failed_engine(rig, models, monkey
     rig.actors[0].held_at = None
     wait_until(lambda: all(replica.ready for replica in rig.client.info().replicas))
 
-    def fail(*_):
-        raise SystemError("The device fell off the bus.")
-
     restarts = rig.client.info().replicas[0].restarts
-    rig.actors[0].backend._engine._executor._launch = fail
+    rig.actors[0].backend._engine._runner.forward = lambda *_: lose_the_gpu(monkeypatch.setattr)
     assert_serves(rig.client, models[0], 0, [7, 8, 9])
     assert rig.client.info().replicas[0].restarts == restarts + 1
 

@@ -64,6 +64,8 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(old, tmp_path):
         ({"max_model_len": 100, "kv_cache_tokens": 50}, "cache holds 50"),
         ({"kv_cache_tokens": 10**14}, "no room"),
         ({"device": "abacus"}, "abacus"),
+        ({"gpu_memory_utilization": 0.9}, "both set the size"),
+        ({"gpu_memory_utilization": 0.9, "kv_cache_tokens": None, "device": "cpu"}, "for a CUDA"),
     ],
 )
 def test_options_that_cannot_be_met_are_refused(folder, options, named):

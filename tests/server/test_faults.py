@@ -47,7 +47,8 @@ def test_a_failed_step_costs_only_the_requests_that_cause_it(model_folder, model
         assert is_healthy(server.address)
 
 
-def test_a_dead_engine_fails_every_call_and_health_and_the_process(model_folder, pool):
+@pytest.mark.parametrize("cue", [faulty.KILLS_THE_ENGINE, faulty.LOSES_THE_GPU])
+def test_a_dead_engine_fails_every_call_and_health_and_the_process(model_folder, pool, cue):
     with (
         faulty.faulty_server(model_folder) as server,
         connect(server) as client,
@@ -57,8 +58,8 @@ def test_a_dead_engine_fails_every_call_and_health_and_the_process(model_folder,
         assert next(health).status == health_pb2.HealthCheckResponse.SERVING
         bystander = pool.submit(client.generate, PROMPT, min_policy_version=NEVER)
         wait_for_load(client, 1)
-        for call in (pool.submit(client.generate, [faulty.KILLS_THE_ENGINE]), bystander):
-            with pytest.raises(ServerError, match=r"engine has failed.*a fault on cue"):
+        for call in (pool.submit(client.generate, [cue]), bystander):
+            with pytest.raises(ServerError, match=r"engine has failed.* on cue"):
                 call.result()
         assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert server.process.wait(60) == 1

@@ -6,7 +6,7 @@ from unittest import mock
 from tests.support import servers
 from tests.support.programs import ROOT
 
-RAISES, EXHAUSTS_MEMORY, KILLS_THE_ENGINE = 291, 292, 293
+RAISES, EXHAUSTS_MEMORY, KILLS_THE_ENGINE, LOSES_THE_GPU = 291, 292, 293, 294
 
 
 @contextlib.contextmanager
@@ -25,6 +25,15 @@ def faulty_server(model, *flags):
 
 class Fatal(BaseException):
     """Nothing that keeps a failure to its request catches it."""
+
+
+def lose_the_gpu(patch):
+    """Like a sticky CUDA error: this call fails, and so does every later wait for the GPU."""
+    import torch
+
+    patch(torch.cuda, "is_initialized", lambda: True)
+    patch(torch.cuda, "synchronize", mock.Mock(side_effect=RuntimeError("CUDA error: on cue")))
+    torch.cuda.synchronize()
 
 
 def main():
@@ -47,6 +56,8 @@ def main():
                 torch.empty(1 << 60, dtype=torch.uint8)
             if KILLS_THE_ENGINE in firsts:
                 raise Fatal("a fault on cue")
+            if LOSES_THE_GPU in firsts:
+                lose_the_gpu(setattr)
             return logits
 
         runner.forward = forward

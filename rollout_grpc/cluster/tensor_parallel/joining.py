@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from rollout_grpc.cluster.tensor_parallel.group import SILENT_SECONDS, Membership
 from rollout_grpc.core.errors import StartupError
-from rollout_grpc.model.devices import pick_device
+from rollout_grpc.model.devices import pick_device, use_device
 
 _OLDEST_TRANSFORMERS = "5.27"
 
@@ -25,6 +25,7 @@ def join(membership: Membership) -> None:
             f"{transformers.__version__}."
         )
     device = _device_type(membership)
+    use_device(torch.device(device, membership.rank))
     os.environ["LOCAL_RANK"] = str(membership.rank)  # transformers takes the device from it.
     # The ranks share a machine. Left alone, they would listen on its public address.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
