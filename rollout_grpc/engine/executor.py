@@ -92,7 +92,8 @@ class Executor:
         step = _Step({name: policy.version for name, policy in self._policies.items()})
         others: dict[Job, Span] = {}
         for job, span in plan.items():
-            job.context.lora = self._policies[job.namespace].lora
+            if job.namespace:
+                job.context.lora = self._policies[job.namespace].lora
             if not span.logits:
                 others[job] = span
             elif isinstance(job, SampleJob):
@@ -126,6 +127,7 @@ class Executor:
                 self._scheduler.reset()
                 return
 
+    @torch.inference_mode()
     def _launch_sampling(self, step: _Step, logits: torch.Tensor) -> None:
         if self._overlap:
             logits = _without_departed(logits, [step.samplers, step.scorers])
@@ -178,8 +180,9 @@ class Executor:
         """For a job that has done more than add a token."""
         if not taken:
             if not self._scheduler.isolate(job):
+                position = job.logits_from + span.logits - 1
                 raise ServerError(
-                    f"The model's logits were NaN or infinite by position {span.stop - 1}, under "
+                    f"The model's logits were NaN or infinite by position {position}, under "
                     f"policy version {version}. The weights may have diverged, or overflowed the "
                     "served dtype."
                 )

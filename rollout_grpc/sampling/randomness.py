@@ -34,15 +34,16 @@ def choose(weights: torch.Tensor, uniform: torch.Tensor) -> tuple[torch.Tensor, 
     """
     blocks = in_blocks(weights)
     totals = blocks.sum(-1)
-    block = _invert(totals, uniform[:, :1])
+    block = _invert(totals, uniform[:, :1]).clamp_(max=totals.shape[1] - 1)
     first_blocks = torch.arange(0, totals.numel(), totals.shape[1], device=blocks.device)
     inside = blocks.flatten(0, 1).index_select(0, first_blocks + block)
-    return block * blocks.shape[2] + _invert(inside, uniform[:, 1:]), totals.sum(-1)
+    picks = _invert(inside, uniform[:, 1:]).add_(block, alpha=blocks.shape[2])
+    # A row of NaN reaches no column, and gets the last one.
+    return picks.clamp_(max=weights.shape[1] - 1), totals.sum(-1)
 
 
 def _invert(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
     reached = weights.cumsum(-1)
     if weights.device.type != "cpu":  # A parallel running sum can rise at a weight of 0, or fall.
         reached = reached.masked_fill_(weights == 0, 0).cummax(-1).values
-    picks = torch.searchsorted(reached, uniform * reached[:, -1:], right=True)
-    return picks[:, 0].where(picks[:, 0] < weights.shape[1], 0)  # A row of NaN reaches nothing.
+    return torch.searchsorted(reached, uniform * reached[:, -1:], right=True).view(-1)

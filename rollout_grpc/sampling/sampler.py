@@ -92,8 +92,11 @@ class Sampling:
                 tokens, values, cut_short = self._sample_truncated(part, rows, width)
                 if cut_short:
                     rows_by_width[min(vocab_size, 8 * width)] += cut_short
-            where = slice(None) if len(rows) == len(scores) else to_device(rows, self._device)
-            self.token_ids[where], logprobs[where] = tokens[:, 0], values[:, 0]
+            if len(rows) == len(scores):
+                self.token_ids, logprobs = tokens.view(-1), values.view(-1)
+            else:
+                where = to_device(rows, self._device)
+                self.token_ids[where], logprobs[where] = tokens[:, 0], values[:, 0]
         self._on_host = to_host(self.token_ids), to_host(logprobs)
 
     def read(self) -> SampledTokens:

@@ -21,7 +21,7 @@ NO_PREFIX = Prefix()
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence. A span of one token holds until the next plan."""
 
     row: int
     """The sequence's row in the slot table, which is its own for as long as it runs."""

@@ -6,7 +6,7 @@ import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -147,7 +147,7 @@ class Scheduler(Generic[S]):
             budget.add(spare.tokens, spare.logits)
             self._plan_prefills(prefills, budget, plan)
         for sequence in [s for s in decodes if s.draft]:
-            self._plan_draft(sequence, plan[sequence], budget)
+            plan[sequence] = self._with_draft(sequence, plan[sequence], budget)
         return plan
 
     # Admission
@@ -225,12 +225,11 @@ class Scheduler(Generic[S]):
     def _plan_decodes(self, decodes: list[S], budget: _Budget, plan: dict[S, Span]) -> None:
         del decodes[min(budget.tokens, budget.logits) :]
         budget.add(-len(decodes), -len(decodes))
-        slots = self.cache.allocate(len(decodes))
-        for index, s in enumerate(decodes):
-            start, slot = s.computed, slots[index : index + 1]
-            s.slots += slot
-            s.computed = start + 1
-            plan[s] = Span(s.row, start, s.token_ids[start:], slot, 1, 1, s.prefix)
+        for s, slot in zip(decodes, self.cache.allocate(len(decodes)), strict=True):
+            plan[s] = span = s.decode_span = s.decode_span or _decode_span(s)
+            span.start = start = s.computed
+            span.token_ids[0], span.slots[0], s.computed = s.token_ids[start], slot, start + 1
+            s.slots.append(slot)
 
     def _plan_prefills(self, prefills: list[S], budget: _Budget, plan: dict[S, Span]) -> None:
         """The oldest gets half of the budget or more, and the shortest get the rest."""
@@ -274,18 +273,23 @@ class Scheduler(Generic[S]):
         sequence.computed = sequence.in_table = stop
         budget.add(-min(budget.tokens, stop - start), -logits)
 
-    def _plan_draft(self, sequence: S, span: Span, budget: _Budget) -> None:
+    def _with_draft(self, sequence: S, span: Span, budget: _Budget) -> Span:
         """A draft gets what the step has left, and gives its slots back if it is wrong."""
         room = min(self.cache.available, sequence.max_length - sequence.computed - 1)
         count = max(0, min(len(sequence.draft), budget.tokens, budget.logits, room))
         slots = self.cache.allocate(count)
-        span.token_ids += array("q", sequence.draft[:count])
-        span.slots += slots
-        span.writes = span.logits = 1 + count
+        tokens = span.token_ids + array("q", sequence.draft[:count])
         sequence.slots += slots
         sequence.computed += count
         sequence.draft = []
         budget.add(-count, -count)
+        return replace(
+            span, token_ids=tokens, slots=span.slots + slots, writes=1 + count, logits=1 + count
+        )
+
+
+def _decode_span(sequence: Sequence) -> Span:
+    return Span(sequence.row, 0, array("q", [0]), array("i", [0]), 1, 1, sequence.prefix)
 
 
 def _remaining(sequence: Sequence) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Mapping
 
-from rollout_grpc.scheduling.plan import NO_PREFIX
+from rollout_grpc.scheduling.plan import NO_PREFIX, Span
 from rollout_grpc.scheduling.prefix_cache import Node
 
 NO_ROW = -1
@@ -62,6 +62,8 @@ class Sequence:
         self.shared = 0
         """How many of its first slots belong to the prefix cache. They end at `node`."""
         self.prefix = NO_PREFIX
+        self.decode_span: Span | None = None
+        """Written again for each of its tokens, which costs half as much as making a new one."""
         self.stale = False
         """Its cache dates from before a commit, so it shares no more of it."""
         if not self.started:

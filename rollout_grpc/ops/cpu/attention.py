@@ -13,6 +13,7 @@ from rollout_grpc.ops.kv_cache import KVCache
 class KernelAttention(AttentionBackend):
     def __init__(self, kernels: ctypes.CDLL) -> None:
         self.kernels = kernels
+        self.scratch = torch.empty(0, dtype=torch.uint8)
 
     def prepare(self, batch: FlatBatch, cache: KVCache) -> None:
         super().prepare(batch, cache)
@@ -23,7 +24,8 @@ class KernelAttention(AttentionBackend):
             batch.rows, batch.longest, cache.table.data_ptr(), *(a.ctypes.data for a in arrays)
         )
         scratch_bytes = self.threads * self.kernels.rollout_scratch_bytes(self.layout)
-        self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8)
+        if scratch_bytes > len(self.scratch):
+            self.scratch = torch.empty(2 * scratch_bytes, dtype=torch.uint8)
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: AttentionOptions
