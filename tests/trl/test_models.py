@@ -101,6 +101,15 @@ def test_a_hybrid_model_is_sent_to_the_trainer_that_can_train_it(tmp_path):
     assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
 
 
+def test_a_hybrid_student_is_warned_that_packed_samples_meet(model_folder, tmp_path, caplog):
+    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
+    trainer = make_trainer("distillation", model, tmp_path, teacher_servers=model_folder)
+    assert "'conv' layers can carry state" in caplog.text
+    with torch.no_grad():
+        packed, alone = trainer._logprobs([[1, 2, 3], [4, 5]]), trainer._logprobs([[4, 5]])
+    assert packed[-1].item() != pytest.approx(alone.item(), abs=1e-3)
+
+
 def test_a_sharded_server_starts_beside_a_trainer_on_a_numbered_device(
     model, model_folder, tmp_path, own_servers
 ):

@@ -1,5 +1,6 @@
 """TRL's asynchronous distillation trainer, with its student and teachers on rollout servers."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,10 @@ from rollout_client.trl.internals.distillation import DistillationBase
 from rollout_client.trl.serving.server import Server, Target
 from rollout_client.trl.serving.servers import Servers
 from rollout_client.trl.teachers import check_http_teacher, check_teacher, start_teachers
+
+logger = logging.getLogger(__name__)
+
+_RECURRENT_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}
 
 
 class AsyncDistillationTrainer(DistillationBase):
@@ -46,6 +51,15 @@ class AsyncDistillationTrainer(DistillationBase):
             peft_config=peft_config,
         )
         self._after_construction()
+        layers = getattr(self._bare_model.config.get_text_config(), "layer_types", None) or ()
+        if (recurrent := _RECURRENT_LAYERS & set(layers)) and self.accelerator.is_main_process:
+            # In 16 bits the parity check cannot tell this from rounding.
+            logger.warning(
+                "TRL packs several samples into one row, and the student's %r layers can carry "
+                "state from one sample into the next. The loss is then computed on other logprobs "
+                "than the student's own, above all at the start of each sample.",
+                min(recurrent),
+            )
 
     def _open_servers(self, model: str, servers: Servers) -> Server:
         args, tokenizer = self.args, self._text_tokenizer
