@@ -20,7 +20,7 @@ def with_url(server):
 
 
 @pytest.fixture(scope="module")
-def door(model_folder):
+def student(model_folder):
     with running_server(model_folder, "--http-port", "0") as server:
         yield with_url(server)
 
@@ -46,8 +46,8 @@ def over_http(server):
 
 
 @pytest.mark.parametrize("top_k", [0, 5])
-def test_trls_unmodified_loop_trains(top_k, door, model_folder, tmp_path):
-    args = parts.config(tmp_path, **over_http(door), top_k=top_k, temperature=0.7)
+def test_trls_unmodified_loop_trains(top_k, student, model_folder, tmp_path):
+    args = parts.config(tmp_path, **over_http(student), top_k=top_k, temperature=0.7)
     trainer = AsyncGRPOTrainer(model_folder, low_ids, args, prompts())
     trainer.rollout_worker.transport = "vllm"  # So the child runs not one line of ours.
 
@@ -64,7 +64,7 @@ def test_trls_unmodified_loop_trains(top_k, door, model_folder, tmp_path):
     assert first[GAP] < 1e-3
     assert first["grad_norm"] > 0
     assert (first["sampling/sampler_mass"] > 0.999) == bool(top_k)
-    parts.assert_serves_what_was_trained(door.address, trainer, model_folder)
+    parts.assert_serves_what_was_trained(student.address, trainer, model_folder)
 
 
 @pytest.mark.parametrize(("top_k", "lora"), [(0, False), (5, True)])
@@ -99,11 +99,11 @@ def test_the_trainers_own_server_is_guarded_and_outlasts_a_restart(
 
 
 def test_trls_distillation_worker_samples_and_scores(
-    door, teacher, teacher_model, model_folder, tmp_path
+    student, teacher, teacher_model, model_folder, tmp_path
 ):
     args = distilling.config(
         tmp_path,
-        **over_http(door),
+        **over_http(student),
         teacher_server_urls={"over_http": teacher.url},
         teacher_servers={"over_grpc": teacher.address},
         teacher_temperature=0.7,
@@ -113,23 +113,23 @@ def test_trls_distillation_worker_samples_and_scores(
     trainer.train()
 
     assert trainer.check_scores(teacher_model, teacher_model) == {0, 1}
-    parts.assert_serves_what_was_trained(door.address, trainer, model_folder)
+    parts.assert_serves_what_was_trained(student.address, trainer, model_folder)
 
 
-def test_a_teacher_at_a_url_must_have_the_students_vocabulary(door, teacher, tmp_path):
-    args = distilling.config(tmp_path, **over_http(door), teacher_server_urls={"a": teacher.url})
+def test_a_teacher_at_a_url_must_have_the_students_vocabulary(student, teacher, tmp_path):
+    args = distilling.config(tmp_path, **over_http(student), teacher_server_urls={"a": teacher.url})
     with pytest.raises(PreconditionError, match=r"teacher 'a' .* another vocabulary"):
         AsyncDistillationTrainer(tiny_model(), args, prompts(), parts.tool_tokenizer()).train()
 
 
-def test_the_students_own_url_is_no_teacher(door, model_folder, tmp_path):
-    args = distilling.config(tmp_path, **over_http(door), teacher_server_urls={"a": door.url})
+def test_the_students_own_url_is_no_teacher(student, model_folder, tmp_path):
+    args = distilling.config(tmp_path, **over_http(student), teacher_server_urls={"a": student.url})
     with pytest.raises(PreconditionError, match="student's own server"):
         AsyncDistillationTrainer(model_folder, args, prompts()).train()
 
 
-def test_a_url_that_is_not_the_servers_own_is_refused(door, teacher, model_folder, tmp_path):
+def test_a_url_that_is_not_the_servers_own_is_refused(student, teacher, model_folder, tmp_path):
     for url, reason in ((teacher.url, "is another server"), ("http://127.0.0.1:1", "--http-port")):
-        args = parts.config(tmp_path, **over_http(door) | {"vllm_server_base_url": url})
+        args = parts.config(tmp_path, **over_http(student) | {"vllm_server_base_url": url})
         with pytest.raises(PreconditionError, match=reason):
             AsyncGRPOTrainer(model_folder, low_ids, args, prompts()).train()
