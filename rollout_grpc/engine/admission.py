@@ -21,8 +21,9 @@ class Admission:
     vocab_size: int
     max_model_len: int
     end_of_sequence_ids: frozenset[int]
-    images: ImageReader | str
-    """What reads them, or why they are refused."""
+    images: ImageReader | None
+    image_refusal: str
+    """What a request with images is told if nothing reads them."""
     routing_refusal: str
 
     def sample_jobs(self, request: GenerateRequest, outbox: Outbox) -> list[SampleJob]:
@@ -103,7 +104,7 @@ class Admission:
             return Prompt(token_ids, placed, placed.cache_keys())
         token_ids = given or self.codec.encode(request)
         # Among ids it may be a token that the model sampled in an earlier turn.
-        if not given and isinstance(self.images, ImageReader) and self.images.place in token_ids:
+        if not given and self.images and self.images.place in token_ids:
             raise InvalidRequestError(
                 f"The prompt has a place for an image, {self.images.place_text}, "
                 "but the request has no images."
@@ -111,8 +112,8 @@ class Admission:
         return Prompt(token_ids)
 
     def _reader(self) -> ImageReader:
-        if isinstance(self.images, str):
-            raise InvalidRequestError(self.images)
+        if self.images is None:
+            raise InvalidRequestError(self.image_refusal)
         return self.images
 
     def _check_count(self, name: str, count: int) -> None:

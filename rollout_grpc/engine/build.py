@@ -24,7 +24,7 @@ from rollout_grpc.runners.paged.deterministic import AdaptersApart
 from rollout_grpc.runners.selection.select import RunnerConfig, select_runner
 from rollout_grpc.scheduling.cache_manager import CacheManager
 from rollout_grpc.scheduling.scheduler import Limits, Scheduler
-from rollout_grpc.tokenization.tokenizer import NO_VISION, TextCodec
+from rollout_grpc.tokenization.tokenizer import TextCodec
 from rollout_grpc.weights.store import WeightStore
 
 Progress = Callable[[str], None]
@@ -97,8 +97,8 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         progress(
             "The folder has no tokenizer: prompts must be token ids, and replies have no text."
         )
-    if isinstance(images, str) and images != NO_VISION:
-        progress(images)
+    if checkpoint.has_vision and images is None:
+        progress(codec.image_refusal)
     store = hooks.store(model)
 
     progress("Choosing kernels, and checking them against the model's own forward pass")
@@ -146,6 +146,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         context,
         checkpoint.end_of_sequence_ids(model, codec.tokenizer),
         selected.images,
+        selected.image_refusal or codec.image_refusal,
         selected.routing_refusal,
     )
     description = (
@@ -167,7 +168,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         description,
         runner=selected.name,
         runner_reason=selected.reason,
-        accepts_images=not isinstance(selected.images, str),
+        accepts_images=selected.images is not None,
     )
 
 

@@ -15,16 +15,16 @@ from rollout_grpc.multimodal.processing import ImageReader
 from rollout_grpc.tokenization.tokenizer import NO_VISION, TextCodec
 
 
-def load_preprocessors(checkpoint: Checkpoint) -> tuple[TextCodec, ImageReader | str]:
-    """What reads text, and what reads images or why nothing does."""
+def load_preprocessors(checkpoint: Checkpoint) -> tuple[TextCodec, ImageReader | None]:
+    """What reads text, and what reads images. If nothing does, `codec.image_refusal` says why."""
     source, config = checkpoint.source, checkpoint.config
     tokenizer, template = checkpoint.load_tokenizer(), None
-    images: ImageReader | str = NO_VISION
+    images, refusal = None, NO_VISION
     if checkpoint.has_vision:
         try:
-            images = ImageReader(load_processor(source, config, **checkpoint.trust))
+            images, refusal = ImageReader(load_processor(source, config, **checkpoint.trust)), ""
         except Exception as error:  # A processor may lack files, packages or an image token.
-            images = (
+            refusal = (
                 "The server takes no images, since it cannot use the model's processor "
                 f"(which needs rollout-grpc[vision]): {one_line(error)}"
             )
@@ -33,7 +33,7 @@ def load_preprocessors(checkpoint: Checkpoint) -> tuple[TextCodec, ImageReader |
         tokenizer,
         model_type=config.model_type,
         chat_template=template,
-        image_refusal=images if isinstance(images, str) else "",
+        image_refusal=refusal,
     )
     return codec, images
 

@@ -32,7 +32,7 @@ class TextCodec:
         """`chat_template` is a processor's, which takes each message as a list of parts."""
         self.tokenizer = tokenizer
         self.chat_format = ChatFormat(tokenizer, self._render, model_type)
-        self._template, self._image_refusal = chat_template, image_refusal
+        self._template, self.image_refusal = chat_template, image_refusal
         self._control_tokens: dict[str, dict[int, str]] = {}
         self.max_model_len = MAX_TOKENS
         """Text that is far longer is refused before it is tokenised."""
@@ -132,8 +132,8 @@ class TextCodec:
         """A template that meets content of the other shape may print it, or drop it."""
         content = message.get("content")
         if isinstance(content, list):
-            if self._image_refusal and any(part["type"] == "image" for part in content):
-                raise InvalidRequestError(self._image_refusal)
+            if self.image_refusal and any(part["type"] == "image" for part in content):
+                raise InvalidRequestError(self.image_refusal)
             if not self._template:
                 return message | {"content": "".join(part["text"] for part in content)}
         elif isinstance(content, str) and self._template:

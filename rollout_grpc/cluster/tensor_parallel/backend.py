@@ -109,4 +109,8 @@ def _build(
         return parts
     refusal = "A model that is sharded by --tensor-parallel takes no images."
     progress(refusal)
-    return replace(parts, admission=replace(parts.admission, images=refusal), accepts_images=False)
+    return replace(
+        parts,
+        admission=replace(parts.admission, images=None, image_refusal=refusal),
+        accepts_images=False,
+    )

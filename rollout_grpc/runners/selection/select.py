@@ -49,14 +49,15 @@ class SelectedRunner:
     name: str
     """For people to read. The engine goes by the runner's capabilities."""
     reason: str
-    images: ImageReader | str
-    """What reads them, or why the model gets none."""
+    images: ImageReader | None
+    image_refusal: str
+    """Why the reader that was given is not used. Empty if it is, or if none was given."""
     routing_refusal: str
 
 
 def select_runner(
     model: PreTrainedModel,
-    images: ImageReader | str,
+    images: ImageReader | None,
     config: RunnerConfig,
     progress: Callable[[str], None],
 ) -> SelectedRunner:
@@ -76,7 +77,7 @@ class _Selection:
     def __init__(
         self,
         model: PreTrainedModel,
-        images: ImageReader | str,
+        images: ImageReader | None,
         config: RunnerConfig,
         progress: Callable[[str], None],
     ) -> None:
@@ -87,7 +88,8 @@ class _Selection:
         self._recorder = ExpertRecorder(model)
         self._vision: Vision | None = None
         self._image_parity: ImageParityCheck | None = None
-        if isinstance(images, ImageReader):
+        self._image_refusal = ""
+        if images:
             try:
                 self._vision = Vision(model, images)
                 self._image_parity = ImageParityCheck(model, self._vision)
@@ -191,9 +193,13 @@ class _Selection:
         if self._image_parity and not self._image_parity.passes(runner):
             self._refuse_images(f"the {name} runner does not reproduce its logits for an image")
         runner.forget()
-        return SelectedRunner(runner, name, reason, self._images, self._recorder.refusal)
+        return SelectedRunner(
+            runner, name, reason, self._images, self._image_refusal, self._recorder.refusal
+        )
 
     def _refuse_images(self, reason: str) -> None:
-        self._images = f"This model cannot be served exactly with images: {reason.rstrip('.')}."
-        self._vision = self._image_parity = None
-        self._progress(self._images)
+        self._image_refusal = (
+            f"This model cannot be served exactly with images: {reason.rstrip('.')}."
+        )
+        self._images = self._vision = self._image_parity = None
+        self._progress(self._image_refusal)
