@@ -66,6 +66,16 @@ def test_a_commit_meets_running_samples_as_its_mode_says(folder, old, new, in_fl
         assert (call.finish_reason is FinishReason.ABORT) == (in_flight is InFlight.ABORT)
 
 
+def test_a_new_call_does_not_copy_a_cache_from_before_a_commit(folder, new):
+    engine = SteppedEngine(folder)
+    kept = engine.start(PROMPT, max_tokens=12, seed=0, stream=True)
+    engine.step(5)
+    engine.commit(new, InFlight.KEEP)
+    continued = engine.generate(PROMPT + kept.token_ids, max_tokens=3)
+    assert continued.logprobs == exact(oracle_logprobs(new, continued.prompt, continued.token_ids))
+    assert continued.cached_prompt_tokens == 0
+
+
 def test_a_long_sequence_is_scored_in_pieces_beside_a_sample(tmp_path):
     model = build("lfm2", seed=0)
     model.config.max_position_embeddings = 512

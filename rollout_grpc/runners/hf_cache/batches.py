@@ -44,8 +44,10 @@ class CacheRow:
     length: int
     long: bool
     """It was computed with the rotary frequencies of a long sequence."""
-    shift: int = 0
+    shift: int
     """What its images add to the positions of later tokens."""
+    epoch: int
+    """The runner's, when the first token was computed."""
 
     def __post_init__(self) -> None:
         self.batch.members.add(self)

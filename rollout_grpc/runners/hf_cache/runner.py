@@ -60,6 +60,8 @@ class HFCacheRunner:
     ) -> None:
         self._caller = ModelCaller(model, support.batching, operators, recorder, vision)
         self._support, self._vision, self._device = support, vision, model.device
+        self._epoch = 0
+        """A cache from an earlier one may be that of older weights, so no twin gets a copy."""
         self._threshold = rotary_threshold(model.config)
         self._image_token = getattr(model.config, "image_token_id", None)
         summary = f"{operators.summary}; {support.batching.value}"
@@ -83,6 +85,7 @@ class HFCacheRunner:
         """Caches come and go with their sequences."""
 
     def forget(self) -> None:
+        self._epoch += 1
         if self._vision:
             self._vision.forget()
 
@@ -113,7 +116,7 @@ class HFCacheRunner:
         fresh_stops = {work.stop for work in fresh}
         for context, cache_row in cached.items():
             span, twins = planned[context], []
-            if span.stop in fresh_stops and not context.routing:
+            if span.stop in fresh_stops and cache_row.epoch == self._epoch and not context.routing:
                 twins = fresh.pop(self._work(context, span), [])
             if span.logits == 1 == span.stop - cache_row.length and not twins:
                 stepping[context.lora, cache_row.long][cache_row] = context
@@ -178,6 +181,7 @@ class HFCacheRunner:
             (cache_row.length, cache_row.batch, cache_row.shift) if cache_row else (0, None, 0)
         )
         long, parts = self._is_long(first), []
+        epoch = cache_row.epoch if cache_row else self._epoch
         while at < stop:
             if batch:
                 end = min(stop, at + (support.max_tokens if support.chunks else 1))
@@ -189,7 +193,7 @@ class HFCacheRunner:
             parts.append(result.logits)
             at, shift, batch = end, shift + result.shift, CacheBatch(result.cache, len(rows), end)
             rows = [
-                InputRow(r.contexts, CacheRow(batch, i, at, long, shift))
+                InputRow(r.contexts, CacheRow(batch, i, at, long, shift, epoch))
                 for i, r in enumerate(rows)
             ]
         logits: _Logits = {}
@@ -199,7 +203,7 @@ class HFCacheRunner:
             for context in row.contexts:
                 logits[context] = row_logits
                 if batch and support.batching is not Batching.UNCACHED:
-                    context.state = CacheRow(batch, index, at, long, shift)
+                    context.state = CacheRow(batch, index, at, long, shift, epoch)
         return logits
 
     def _first_pass(self, context: Context, stop: int) -> int:
