@@ -158,6 +158,8 @@ class Checkpoint:
             yield
         except Exception as error:  # The hub, safetensors and tokenizers share no base class.
             reason = one_line(error)
+            if isinstance(error, KeyError):
+                reason = f"The key or name {reason} is missing or unknown. Check its JSON files."
             if "trust_remote_code" in str(error):
                 reason = "It brings its own code. If you trust that, pass --trust-remote-code."
             raise StartupError(f"Cannot {action} {self.source!r}: {reason}") from error

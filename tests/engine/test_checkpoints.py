@@ -49,6 +49,13 @@ def test_a_damaged_generation_config_is_refused(tmp_path, text):
         SteppedEngine(tmp_path)
 
 
+def test_a_name_that_transformers_does_not_know_is_called_so(tmp_path):
+    model = tiny_model()
+    model.config.hidden_act = "SILU"
+    with pytest.raises(StartupError, match="name 'SILU' is missing or unknown"):
+        SteppedEngine(save_checkpoint(model, tmp_path))
+
+
 def test_a_completion_keeps_its_first_space_and_a_chat_reply_gains_none(tmp_path):
     openai = pytest.importorskip("openai")
     tokenizer = sentencepiece_tokenizer()
