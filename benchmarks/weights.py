@@ -39,7 +39,7 @@ class Figures:
     model: str
     weight_bytes: int
     seconds: dict[str, list[float]]
-    """By route: "gloo", "shared memory" and "tcp", from the call until the other side has all."""
+    """By transport: "gloo", "shared memory" and "tcp", until the other side has everything."""
     loaded_seconds: list[float]
     """An update while the server samples. The next three lists describe the same updates."""
     stall_seconds: list[float]
@@ -51,8 +51,8 @@ class Figures:
     delta_seconds: list[float]
     full_bfloat16_seconds: list[float]
 
-    def times_gloo(self, route: str) -> list[float]:
-        return [a / b for a, b in zip(self.seconds["gloo"], self.seconds[route], strict=True)]
+    def times_gloo(self, transport: str) -> list[float]:
+        return [a / b for a, b in zip(self.seconds["gloo"], self.seconds[transport], strict=True)]
 
     @property
     def stall_share(self) -> list[float]:
@@ -64,18 +64,18 @@ def measure(model: str = MODEL, rounds: int = 5) -> Figures:
     tensors = {name: parameter.detach().clone() for name, parameter in trainer.named_parameters()}
     del trainer
     with _server(model, "float32") as (server, client), _gloo(tensors) as broadcast:
-        routes: dict[str, Callable[[], object]] = {
+        transports: dict[str, Callable[[], object]] = {
             "gloo": broadcast,
             "shared memory": lambda: client.push_weights(tensors, shared_memory=True),
             "tcp": lambda: client.push_weights(tensors, shared_memory=False),
         }
-        seconds: dict[str, list[float]] = {route: [] for route in routes}
-        for run in routes.values():
+        seconds: dict[str, list[float]] = {transport: [] for transport in transports}
+        for run in transports.values():
             run()  # Each receiver touches its memory for the first time.
-        for _, (route, run) in itertools.product(range(rounds), routes.items()):
+        for _, (transport, run) in itertools.product(range(rounds), transports.items()):
             _change(tensors, 1e-4)
-            seconds[route].append(_timed(run))
-            if route != "gloo":
+            seconds[transport].append(_timed(run))
+            if transport != "gloo":
                 client.verify_weights(tensors)
         loaded = [_update_under_load(client, tensors) for _ in range(rounds)]
         peak = _peak_bytes(server.process.pid)
@@ -106,9 +106,9 @@ def report(figures: Figures) -> str:
     def ms(values: list[float]) -> str:
         return spread(values, " ms", 1000)
 
-    def update(route: str) -> str:
-        speed = spread(figures.times_gloo(route), " times gloo's speed")
-        return f"{ms(figures.seconds[route])}; {speed}"
+    def update(transport: str) -> str:
+        speed = spread(figures.times_gloo(transport), " times gloo's speed")
+        return f"{ms(figures.seconds[transport])}; {speed}"
 
     size = figures.weight_bytes / 1e6
     rows = {

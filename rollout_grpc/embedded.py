@@ -21,7 +21,7 @@ _loading = threading.Lock()
 class EmbeddedServer:
     """Serves on a free loopback port from its construction until `close`.
 
-    `wrap` may put something between the front doors and the engine.
+    `wrap` may put something between the API servers and the engine.
     """
 
     def __init__(

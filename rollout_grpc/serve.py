@@ -65,7 +65,7 @@ def _add_model_flags(add: _AddFlag) -> None:
     add("--runner", choices=("flat", "native"), help="(default: flat where that is exact)")
     switch("--trust-remote-code", help="run the Python files of a checkpoint")
     switch("--portable", help="use torch's public operators alone")
-    switch("--deterministic", help="refuse any route whose result depends on the rest of the batch")
+    switch("--deterministic", help="give the same bits whatever else is in the batch; CPU only")
 
 
 def _add_load_flags(add: _AddFlag) -> None:

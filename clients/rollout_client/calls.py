@@ -33,7 +33,7 @@ class GenerateOptions(TypedDict, total=False):
     min_p: float | None
     repetition_penalty: float | None
     seed: int | None
-    """A sample's random draws depend on the seed, its index and its position alone."""
+    """A token's random numbers depend only on the seed, its sample's index and its position."""
     stop_token_ids: TokenIds | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
@@ -46,9 +46,9 @@ class GenerateOptions(TypedDict, total=False):
     adapter: str | None
     """Sample through this LoRA adapter. Versions are then the adapter's."""
     images: Sequence[Image] | None
-    """PIL images, or the bytes of PNG, JPEG or WebP files, in the order of their places."""
+    """PIL images, or the bytes of PNG, JPEG or WebP files, in the order of their placeholders."""
     return_prompt_token_ids: bool | None
-    """Also return the prompt as the model saw it, with its images' places expanded."""
+    """Also return the prompt as the model saw it, with the image placeholders expanded."""
     return_routed_experts: bool | None
     """Also return the experts that each position was routed to."""
     request_id: str | None

@@ -26,7 +26,7 @@ class Resumption:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """How tokens are drawn: penalty, temperature, min-p, top-k, top-p. The defaults are neutral."""
+    """How to sample: penalty, temperature, min-p, top-k, top-p. The defaults are neutral."""
 
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -81,7 +81,7 @@ class GenerateRequest:
     chat_reply: bool = False
     """Not on the wire. The ids are a rendered chat, so the text starts as a new message does."""
     script: tuple[tuple[int, ...], ...] = ()
-    """Not on the wire. For each of the `n` samples, the tokens to give in place of drawn ones."""
+    """Not on the wire. For each of the `n` samples, the tokens to give in place of sampled ones."""
     resume: tuple[Resumption, ...] = ()
     """Not on the wire. If given, only these samples run, each from where it stood."""
 

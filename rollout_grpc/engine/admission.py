@@ -80,7 +80,7 @@ class Admission:
             reader, start = self._reader(), request.first_start or request.start
             images = reader.read(request.images, self.max_model_len)
             try:
-                head, placed = reader.place_in(request.token_ids[:start], images)
+                head, placed = reader.expand(request.token_ids[:start], images)
             except InvalidRequestError as error:
                 where = f"Images must stand before start, which is {start}."
                 raise InvalidRequestError(f"{where} {error}") from None
@@ -100,13 +100,13 @@ class Admission:
             reader = self._reader()
             images = reader.read(request.images, self.max_model_len)
             token_ids = given or self.codec.encode(request, lambda t: reader.surround(t, images))
-            token_ids, placed = reader.place_in(token_ids, images, surround=bool(given))
+            token_ids, placed = reader.expand(token_ids, images, surround=bool(given))
             return Prompt(token_ids, placed, placed.cache_keys())
         token_ids = given or self.codec.encode(request)
         # Among ids it may be a token that the model sampled in an earlier turn.
-        if not given and self.images and self.images.place in token_ids:
+        if not given and self.images and self.images.placeholder in token_ids:
             raise InvalidRequestError(
-                f"The prompt has a place for an image, {self.images.place_text}, "
+                f"The prompt has an image placeholder, {self.images.placeholder_text}, "
                 "but the request has no images."
             )
         return Prompt(token_ids)

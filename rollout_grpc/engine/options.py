@@ -27,7 +27,7 @@ class EngineOptions:
     portable: bool = False
     """Use torch's public operators alone."""
     deterministic: bool = False
-    """Refuse any route whose result depends on the rest of the batch."""
+    """A sequence's results are the same bits whatever else is in the batch."""
     runner: str | None = None
     """Either "flat" or "native"."""
     trust_remote_code: bool = False

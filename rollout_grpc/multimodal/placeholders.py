@@ -11,7 +11,7 @@ _IMAGE_KEYS = 1 << 62
 
 @dataclass(frozen=True)
 class Expansion:
-    """What the model's processor makes of one image's place."""
+    """What the model's processor makes of one image's placeholder."""
 
     digest: int
     """Of the file."""
@@ -57,15 +57,19 @@ class PlacedImages:
 
 
 def expand(
-    token_ids: Sequence[int], images: ImageSet, place: int, around: Sequence[Sequence[list[int]]]
+    token_ids: Sequence[int],
+    images: ImageSet,
+    placeholder: int,
+    around: Sequence[Sequence[list[int]]],
 ) -> tuple[tuple[int, ...], PlacedImages]:
-    """Finds each image's place, whether it is the token `place` or already expanded.
+    """Finds each image's placeholder, whether it is that one token or already expanded.
 
     `around` holds, for each image, the tokens that go before and after one that is expanded here.
     """
     given, expansions = tuple(token_ids), images.expansions
-    # Bare places that stand side by side can look like one expansion.
-    all_bare = given.count(place) == len(expansions) and expansions[0].token_ids.count(place) > 1
+    # Bare placeholders that stand side by side can look like one expansion.
+    repeats = expansions[0].token_ids.count(placeholder) > 1
+    all_bare = repeats and given.count(placeholder) == len(expansions)
     expanded: list[int] = []
     starts: list[int] = []
     at = 0
@@ -81,24 +85,24 @@ def expand(
             expanded += whole
             at += len(whole)
             continue
-        if given[at] != place:
+        if given[at] != placeholder:
             expanded.append(given[at])
         elif whole:
             before, after = around[len(starts)]
             starts.append(len(expanded) + len(before))
             expanded += [*before, *whole, *after]
         else:
-            raise _miscounted(images, place, f"has a further one at position {at}")
+            raise _miscounted(images, placeholder, f"has a further one at position {at}")
         at += 1
     if len(starts) < len(expansions):
-        raise _miscounted(images, place, f"has {len(starts)}")
+        raise _miscounted(images, placeholder, f"has {len(starts)}")
     return tuple(expanded), PlacedImages(images, tuple(starts))
 
 
-def _miscounted(images: ImageSet, place: int, found: str) -> InvalidRequestError:
+def _miscounted(images: ImageSet, placeholder: int, found: str) -> InvalidRequestError:
     sizes = ", ".join(str(len(expansion.token_ids)) for expansion in images.expansions)
     return InvalidRequestError(
-        f"The prompt needs {len(images.files)} place(s), one for each image, but {found}. A place "
-        f"is the image token (id {place}), or its whole expansion by the model's processor "
-        f"({sizes} tokens for these images)."
+        f"The prompt needs {len(images.files)} placeholder(s), one for each image, but {found}. "
+        f"A placeholder is the image token (id {placeholder}), or its whole expansion by the "
+        f"model's processor ({sizes} tokens for these images)."
     )

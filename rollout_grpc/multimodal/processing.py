@@ -26,8 +26,8 @@ class ImageReader:
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
-        self.place_text = str(processor.image_token)
-        (self.place,) = self._encode(self.place_text)
+        self.placeholder_text = str(processor.image_token)
+        (self.placeholder,) = self._encode(self.placeholder_text)
         self._added = set(processor.tokenizer.added_tokens_decoder)
         self._lock, self._processing = threading.Lock(), threading.Lock()
         self._recent: LRUCache[_Processed] = LRUCache(_KEPT_BYTES)
@@ -41,27 +41,27 @@ class ImageReader:
         """The model's inputs, except those with one entry for each token."""
         return self._processed(images.key, images.files, {}).pixels
 
-    def place_in(
+    def expand(
         self, token_ids: Sequence[int], images: ImageSet, *, surround: bool = True
     ) -> tuple[tuple[int, ...], PlacedImages]:
-        """The expanded tokens. Without `surround`, the text around each place is there already."""
+        """The expanded tokens. Without `surround`, the text around each image is there already."""
         around = [
             [self._encode(text) if surround and text else [] for text in (e.before, e.after)]
             for e in images.expansions
         ]
-        return expand(token_ids, images, self.place, around)
+        return expand(token_ids, images, self.placeholder, around)
 
     def surround(self, text: str, images: ImageSet) -> str:
-        """Adds the plain text that the processor puts around each place, unless it is there."""
-        first, *parts = text.split(self.place_text)
+        """Adds the plain text that the processor puts around each placeholder, if it is absent."""
+        first, *parts = text.split(self.placeholder_text)
         if len(parts) != len(images.expansions):
             return text
         decode = self.processor.tokenizer.decode
         for expansion, part in zip(images.expansions, parts, strict=True):
-            if (self.place_text + part).startswith(decode(expansion.token_ids[:2])):
-                first += self.place_text + part
+            if (self.placeholder_text + part).startswith(decode(expansion.token_ids[:2])):
+                first += self.placeholder_text + part
             else:
-                first += expansion.before + self.place_text + expansion.after + part
+                first += expansion.before + self.placeholder_text + expansion.after + part
         return first
 
     def _processed(
@@ -123,7 +123,7 @@ class ImageReader:
         self, key: tuple[int, ...], images: Sequence[Any], options: dict[str, Any]
     ) -> _Processed:
         tokenizer = self.processor.tokenizer
-        text = tokenizer.eos_token.join([self.place_text] * len(images))
+        text = tokenizer.eos_token.join([self.placeholder_text] * len(images))
         try:
             inputs = self.processor(
                 text=[text],

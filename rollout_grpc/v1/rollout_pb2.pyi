@@ -148,7 +148,7 @@ class GenerateRequest(_message.Message):
     adapter's. One that is not loaded is waited for if `min_policy_version` is set, else refused.
     """
     return_prompt_token_ids: _builtins.bool
-    """Also return the prompt as the model saw it, with its images' places expanded."""
+    """Also return the prompt as the model saw it, with the image placeholders expanded."""
     return_routed_experts: _builtins.bool
     """Also return the experts that each position was routed to."""
     request_id: _builtins.str
@@ -167,8 +167,8 @@ class GenerateRequest(_message.Message):
     def sampling(self) -> Global___SamplingParams: ...
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """PNG, JPEG or WebP files, in the order of their places in the prompt. In ids or text, a place is
-        the model's image token, or its expansion by the model's processor.
+        """PNG, JPEG or WebP files, in the order of their placeholders in the prompt. In ids or text, a
+        placeholder is the model's image token, or its expansion by the model's processor.
         """
 
     def __init__(
@@ -253,7 +253,7 @@ class SamplingParams(_message.Message):
     min_p: _builtins.float
     repetition_penalty: _builtins.float
     seed: _builtins.int
-    """The random draws of a sample depend on the seed, its index and its position alone."""
+    """A token's random numbers depend only on the seed, its sample's index and its position."""
     ignore_eos: _builtins.bool
     """Do not stop at the model's own end-of-sequence tokens."""
     @_builtins.property
@@ -344,7 +344,7 @@ class GenerateResponse(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Per token: its logprob under the distribution it was drawn from, that is, after the
+        """Per token: its logprob under the distribution it was sampled from, that is, after the
         penalty, the temperature and any truncation, renormalised.
         """
 

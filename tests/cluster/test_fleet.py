@@ -355,11 +355,11 @@ def test_a_sample_whose_replica_died_spans_no_drain_or_abort(rig, models, mode, 
 
 def test_scoring_with_images_that_moves_does_everything_once(tmp_path, monkeypatch):
     model, processor = vision.tiny_vlm("llava")
-    (place,) = processor.tokenizer.encode(processor.image_token, add_special_tokens=False)
+    (image,) = processor.tokenizer.encode(processor.image_token, add_special_tokens=False)
     colours = ("red", "green", "blue", "white", "black")
     images = tuple(vision.file_of(vision.square(colour)) for colour in colours)
     # The last image token was sampled. The call moves past it, and it must not become an image.
-    tokens = (*[place] * 5, 5, 6, place, *(7 + index % 200 for index in range(400)))
+    tokens = (*[image] * 5, 5, 6, image, *(7 + index % 200 for index in range(400)))
     request = ScoreRequest(token_ids=tokens, start=6, k=250, images=images)
     processed, kind = [], type(processor.image_processor)
 

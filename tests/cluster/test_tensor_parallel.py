@@ -18,7 +18,7 @@ from tests.cluster.parts import (
     nudged,
     with_lora,
 )
-from tests.engine.test_routed_experts import own_routes
+from tests.engine.test_routed_experts import own_experts
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.servers import running_server, wait_until
 
@@ -76,7 +76,7 @@ def test_routed_experts_are_those_of_the_whole_model(client, models, kind):
             ask()
         return
     (sample,) = ask()
-    assert list(sample.routed_experts) == own_routes(models[0], [*PROMPT, *sample.token_ids[:-1]])
+    assert list(sample.routed_experts) == own_experts(models[0], [*PROMPT, *sample.token_ids[:-1]])
 
 
 def test_checkpoints_deltas_and_parts_reach_the_shards(client, models, tmp_path):

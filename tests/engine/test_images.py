@@ -38,7 +38,7 @@ class Served:
         self.model, self.processor = tiny_vlm(family)
         self.family, self.folder = family, save_vlm(self.model, self.processor, folder)
         self.engine = SteppedEngine(self.folder, max_step_tokens=13, **options)
-        self.place = self.processor.image_token
+        self.placeholder = self.processor.image_token
 
     def start(self, prompt, images, **fields):
         files = tuple(map(file_of, images))
@@ -77,14 +77,14 @@ def served(request):
 
 
 def test_a_batch_of_different_images_and_plain_text_is_exact(any_family):
-    served, place = any_family, any_family.place
+    served, placeholder = any_family, any_family.placeholder
     assert served.engine.parts.accepts_images, served.engine.lines
     assert served.engine.parts.runner == RUNNERS[served.family]
     cases = [
-        (f"What is\n{place}\nhere?", [RED]),
-        (f"What is\n{place}\nhere?", [BLUE]),
-        (f"{place} and {place}?", [TALL, RED]),
-        (f"{place} and {place}?", [TALL, BLUE]),
+        (f"What is\n{placeholder}\nhere?", [RED]),
+        (f"What is\n{placeholder}\nhere?", [BLUE]),
+        (f"{placeholder} and {placeholder}?", [TALL, RED]),
+        (f"{placeholder} and {placeholder}?", [TALL, BLUE]),
     ]
     calls = [served.start(text, images, max_tokens=20) for text, images in cases]
     plain = served.engine.start([5, 6, 7], max_tokens=20)
@@ -95,16 +95,16 @@ def test_a_batch_of_different_images_and_plain_text_is_exact(any_family):
     assert plain.logprobs == pytest.approx(right, abs=2e-4)
 
 
-def test_a_place_may_be_bare_or_expanded_in_ids_or_in_text(any_family):
+def test_a_placeholder_may_be_bare_or_expanded_in_ids_or_in_text(any_family):
     served, images = any_family, [RED, TALL]
-    text = f"Is {served.place} like {served.place}?"
+    text = f"Is {served.placeholder} like {served.placeholder}?"
     expanded = processed(served.processor, text, images)["input_ids"][0].tolist()
     for prompt in (served.encode(text), expanded, served.processor.tokenizer.decode(expanded)):
         served.check(served.start(prompt, images), text, images)
 
 
 def test_scores_count_from_the_ids_as_given_and_a_sampled_image_token_is_plain(any_family):
-    served, text = any_family, f"See {any_family.place}"
+    served, text = any_family, f"See {any_family.placeholder}"
     inputs = processed(served.processor, text, [RED])
     completion = [7, served.model.config.image_token_id, *range(40, 60)]
     right = oracle_image_logprobs(served.model, inputs, completion)
@@ -136,7 +136,7 @@ def test_messages_put_images_where_they_claim_them_or_in_the_last_user_turn(flat
 
 
 def test_the_prefix_cache_keeps_an_image_and_ends_where_another_begins(flat):
-    text = f"Once more: {flat.place}?"
+    text = f"Once more: {flat.placeholder}?"
     calls = []
     for image in (RED, RED, BLUE):
         calls.append(flat.start(text, [image]))
@@ -159,13 +159,13 @@ def test_a_group_of_separate_calls_preprocesses_and_encodes_its_image_once(serve
     count(type(served.processor.image_processor), "preprocess")
     count(type(served.model.model.vision_model), "forward")
     for index in range(4):
-        served.start(f"{index}: {served.place}", [square("orange")], n=2)
+        served.start(f"{index}: {served.placeholder}", [square("orange")], n=2)
         served.engine.finish()
     assert counts == {"preprocess": 1, "forward": 1}
 
 
 def test_a_commit_outdates_an_encoded_image(served):
-    text, (new, _) = f"{served.place}!", tiny_vlm(seed=1)
+    text, (new, _) = f"{served.placeholder}!", tiny_vlm(seed=1)
     served.check(served.start(text, [RED]), text, [RED])
     served.engine.commit(new)
     served.check(served.start(text, [RED]), text, [RED], new)
@@ -179,7 +179,7 @@ def test_an_adapter_on_the_vision_tower_changes_its_own_requests_alone(served):
     merged.get_submodule(name).weight.data += 0.5 * factors.b @ factors.a
     served.engine.engine.commit_adapter("eyes", Lora({name: factors}), None, InFlight.KEEP)
     served.engine.finish()
-    text = f"{served.place}?"
+    text = f"{served.placeholder}?"
     plain, adapted = served.start(text, [BLUE]), served.start(text, [BLUE], adapter="eyes")
     served.check(plain, text, [BLUE])
     served.check(adapted, text, [BLUE], merged)
@@ -188,7 +188,7 @@ def test_an_adapter_on_the_vision_tower_changes_its_own_requests_alone(served):
 @pytest.mark.parametrize(
     ("prompt", "images", "named"),
     [
-        ("No place", [RED], "needs 1 place.* has 0"),
+        ("No placeholder", [RED], "needs 1 placeholder.* has 0"),
         ("<image><image>", [RED], "further one at position 1"),
         ("<image>", [], "no images"),
         ("<image>" + "x" * 500, [RED], "with its images, but the context holds 512"),
@@ -219,7 +219,7 @@ def test_a_forced_flat_runner_serves_text_and_says_why_it_takes_no_images(tmp_pa
     right = oracle_logprobs(served.model, call.prompt, call.token_ids)
     assert call.logprobs == pytest.approx(right, abs=2e-4)
     with pytest.raises(InvalidRequestError, match=r"several dimensions.*--runner native"):
-        served.start(served.place, [RED])
+        served.start(served.placeholder, [RED])
 
 
 def _turned():

@@ -1,4 +1,4 @@
-"""Whatever shares a batch, and by whichever route, the logprobs are the model's own."""
+"""Whatever shares a batch, and with whichever operators, the logprobs are the model's own."""
 
 import random
 

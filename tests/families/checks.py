@@ -100,7 +100,7 @@ def _compare_experts(model, call):
     with torch.no_grad(), recorder.recording():
         model(torch.tensor([call.prompt + call.token_ids[:-1]]), use_cache=False)
     served, right = (
-        np.sort(routes).tolist() for routes in (call.routed_experts, recorder.chosen())
+        np.sort(experts).tolist() for experts in (call.routed_experts, recorder.chosen())
     )
     assert served == right, "The routed experts are not those of the forward pass."
 

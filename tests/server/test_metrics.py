@@ -37,19 +37,19 @@ def parsed(text):
 
 def test_the_metrics_agree_with_a_known_load(model, model_folder):
     flags = "--metrics-port", "0", "--kv-cache-tokens", "1000", "--status-seconds", "0.05"
-    with http_server(model_folder, *flags) as door:
-        metrics_url = door.server.wait_for(r"^Metrics on (\S+)")[1]
-        door.grpc.generate(SECRET, n=4, max_tokens=10, ignore_eos=True)
-        door.post("/v1/completions", prompt=SECRET, max_tokens=5, ignore_eos=True)
-        door.grpc.score_top_k([1, 2, 3, 4])
-        update = door.grpc.push_weights(model, policy_version=7)
+    with http_server(model_folder, *flags) as served:
+        metrics_url = served.server.wait_for(r"^Metrics on (\S+)")[1]
+        served.grpc.generate(SECRET, n=4, max_tokens=10, ignore_eos=True)
+        served.post("/v1/completions", prompt=SECRET, max_tokens=5, ignore_eos=True)
+        served.grpc.score_top_k([1, 2, 3, 4])
+        update = served.grpc.push_weights(model, policy_version=7)
         with pytest.raises(InvalidRequestError):
-            door.grpc.generate([10**6])
+            served.grpc.generate([10**6])
         for body in ({"prompt": [10**6]}, {"prompt": []}, {"prompt": "a", "model": "other"}):
-            door.http.post("/v1/completions", json=body)
-        door.grpc.pause()
-        waiting = raw_request(door.url, "/v1/completions", b'{"prompt": [1], "n": 3}')
-        door.wait_for_load(3)
+            served.http.post("/v1/completions", json=body)
+        served.grpc.pause()
+        waiting = raw_request(served.url, "/v1/completions", b'{"prompt": [1], "n": 3}')
+        served.wait_for_load(3)
 
         expected = {
             ("rollout_generated_tokens_total",): 45,
@@ -76,15 +76,15 @@ def test_the_metrics_agree_with_a_known_load(model, model_folder):
             ("vllm:cache_config_info", "1000"): 1,
         }
         for url in ("/metrics", metrics_url):
-            series = parsed(door.http.get(url).text)
+            series = parsed(served.http.get(url).text)
             assert {key: series.get(key) for key in expected} == expected
             assert series["rollout_update_seconds_total",] > update.stall_seconds
 
-        door.server.wait_for(r"Status: 0.0 tokens/s, 0 running, 3 waiting, .*version 7, paused$")
+        served.server.wait_for(r"Status: 0.0 tokens/s, 0 running, 3 waiting, .*version 7, paused$")
         waiting.close()
-        assert re.search(r"Status: [1-9][\d,.]* tokens/s", door.server.output)
-        assert door.server.output.count("Serving version 7") == 1
-        assert "secret" not in door.server.output
+        assert re.search(r"Status: [1-9][\d,.]* tokens/s", served.server.output)
+        assert served.server.output.count("Serving version 7") == 1
+        assert "secret" not in served.server.output
 
 
 def test_prompts_are_logged_on_request_as_one_line_each(model_folder):
@@ -122,7 +122,7 @@ def extras_for(lines, **options):
     return Extras(ExtraOptions(**options), Access(), None, grpc_errors=Counter(), say=lines.append)
 
 
-def test_only_the_http_door_needs_fastapi(monkeypatch):
+def test_only_the_http_api_needs_fastapi(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastapi", None)
 
     async def run():

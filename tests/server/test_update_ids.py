@@ -17,8 +17,8 @@ def test_only_a_true_repeat_gets_the_earlier_reply(start, model_folder, model):
     with start(model_folder) as server:
         client = server.client
         first = client.push_weights(lora, adapter="p1", update_id="step-1")
-        for route in ({}, {"shared_memory": False}, {"policy_version": 1}):
-            again = client.push_weights(lora, adapter="p1", update_id="step-1", **route)
+        for options in ({}, {"shared_memory": False}, {"policy_version": 1}):
+            again = client.push_weights(lora, adapter="p1", update_id="step-1", **options)
             assert (again.adapter, again.policy_version) == (first.adapter, 1)
         for source, options, difference in (
             (lora, {"adapter": "p2"}, "was for the adapter 'p1'"),

@@ -82,7 +82,7 @@ def save_checkpoint(model, folder, tokenizer=None, **options):
 
 
 def oracle_logits(model, prompt, completion):
-    """One row for each token of `completion`: the logits that it was drawn from."""
+    """One row for each token of `completion`: the logits that it was sampled from."""
     with torch.no_grad():
         tokens = torch.tensor([[*prompt, *completion]], device=model.device)
         return model(tokens, use_cache=False).logits[0, len(prompt) - 1 : -1].float().cpu()

@@ -1,4 +1,4 @@
-"""Tiny random vision-language checkpoints with their processors, and drawn images."""
+"""Tiny random vision-language checkpoints with their processors, and simple images."""
 
 import io
 
@@ -12,7 +12,7 @@ from tests.support.models import END_OF_TURN, VOCAB_SIZE, roughened, tiny_tokeni
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
     "{% for part in message['content'] %}"
-    "{{ 'PLACE' if part['type'] == 'image' else part['text'] }}"
+    "{{ 'IMAGE' if part['type'] == 'image' else part['text'] }}"
     "{% endfor %}{{ '<|im_end|>\n' }}{% endfor %}"
     "{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }}"
 )
@@ -107,8 +107,8 @@ def _tokenizer(*unnamed, **named):
     )
 
 
-def _template(place):
-    return _CHAT_TEMPLATE.replace("PLACE", place)
+def _template(placeholder):
+    return _CHAT_TEMPLATE.replace("IMAGE", placeholder)
 
 
 def _idefics3():

@@ -14,7 +14,7 @@ from rollout_client import DeadlineExceededError, RolloutClient, ServerInfo, Una
 from rollout_client.cli.output import Output, inert
 from rollout_client.cli.status import overview
 
-_PATIENCE_SECONDS = 5.0
+_POLL_TIMEOUT_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +65,12 @@ def top(client: RolloutClient, arguments: Namespace, output: Output) -> None:
 
 def _views(client: RolloutClient, arguments: Namespace) -> Iterator[tuple[object, RenderableType]]:
     """A server that is not there at first is an error. One that goes away is waited for."""
-    patience = min(arguments.timeout, _PATIENCE_SECONDS)
+    timeout = min(arguments.timeout, _POLL_TIMEOUT_SECONDS)
     old, then = client.info(), time.monotonic()
     while True:
         time.sleep(arguments.interval)
         try:
-            new, now = client.info(timeout=patience), time.monotonic()
+            new, now = client.info(timeout=timeout), time.monotonic()
         except (UnavailableError, DeadlineExceededError) as error:
             yield {"info": None, "rates": None, "unavailable": str(error)}, inert(str(error))
             continue

@@ -23,11 +23,11 @@ def push(client: RolloutClient, arguments: Namespace, output: Output) -> None:
             delta=False,  # It would keep a copy of every tensor, for a next push that never comes.
             **_options(arguments, report),
         )
-    route = " through shared memory" if update.shared_memory else ""
+    transport = " through shared memory" if update.shared_memory else ""
     output.result(
         update,
         f"Serving {_named(update.adapter)} as version {update.policy_version}. "
-        f"Sent {filesize.decimal(update.bytes_received)}{route}; "
+        f"Sent {filesize.decimal(update.bytes_received)}{transport}; "
         f"generation stood still for {update.stall_seconds * 1000:.1f} ms.",
     )
 

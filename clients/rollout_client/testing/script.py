@@ -24,7 +24,7 @@ def tool_call(name: str, /, **arguments: Any) -> dict[str, Any]:
 
 
 class Script:
-    """Stands between the front door and the backend that is given to `over`."""
+    """Stands between the API servers and the backend that is given to `over`."""
 
     def __init__(self, completions: Sequence[Completion], per_conversation: bool) -> None:
         if isinstance(completions, str | Mapping):

@@ -92,7 +92,7 @@ class RoutingPolicy:
 
     def _sticky_replicas(self, prefixes: Prefixes, blocks: int) -> int:
         """Who was sent this very prompt, or an earlier turn of it. A shared preamble is not enough:
-        it would draw every group to one replica."""
+        it would send every group to one replica."""
         for block in range(blocks, -1, -1):
             for length in sorted(self._ends.get(prefixes.blocks[block], ()), reverse=True):
                 fits = length <= len(prefixes.prompt)

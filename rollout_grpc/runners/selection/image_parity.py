@@ -33,9 +33,9 @@ class ImageParityCheck:
         picture.save(file, "PNG")
         options = {n: False for n in _TILING_OPTIONS if getattr(processor.image_processor, n, None)}
         images = reader.read((file.getvalue(),), **options)
-        text = f"See{reader.place_text}and say what it is, in a word."
+        text = f"See{reader.placeholder_text}and say what it is, in a word."
         given = processor.tokenizer.encode(reader.surround(text, images), add_special_tokens=False)
-        self._token_ids, self._placed = reader.place_in(given, images, surround=False)
+        self._token_ids, self._placed = reader.expand(given, images, surround=False)
         inputs = processor(
             text=[text],
             images=[[picture]],
@@ -44,7 +44,7 @@ class ImageParityCheck:
             **options,
         )
         if tuple(inputs["input_ids"][0].tolist()) != self._token_ids:
-            raise ValueError("its processor changes more of a prompt than the images' places")
+            raise ValueError("its processor changes more of a prompt than the image placeholders")
         with vision.encoding_once(images, None):
             output = model(**{k: vision.moved(v) for k, v in inputs.items()}, use_cache=False)
         self._expected, self._dtype = output.logits[0, -_TAIL:], dtype_of(model)

@@ -22,7 +22,7 @@ class TokensRequest(ModelRequest):
 
 
 async def generate_from_tokens(body: TokensRequest, state: State) -> Response:
-    """vLLM's route for token ids, which also gives the set that each token was drawn from."""
+    """vLLM's route for token ids, which also gives the set that each token was sampled from."""
     params = body.sampling_params
     generation = Generation(state, body, params, "gen")
     pieces = generation.pieces(
