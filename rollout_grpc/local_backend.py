@@ -109,7 +109,7 @@ class LocalBackend:
         )
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
-        outputs = OutputQueue(self._pacer)
+        outputs = OutputQueue(self._pacer if request.stream else None)
         with self._queue.holding(request) as size:
             tokens = size.sequences * size.prompt_tokens
             if request.characters or request.images or not 0 < tokens <= _INLINE_TOKENS:
@@ -128,7 +128,7 @@ class LocalBackend:
                         yield output.to_piece()
 
     async def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
-        outputs = OutputQueue(self._pacer)
+        outputs = OutputQueue()
         with self._queue.holding(request):
             if request.images:
                 job = await asyncio.to_thread(self._admission.score_job, request, outputs)

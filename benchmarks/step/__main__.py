@@ -65,8 +65,13 @@ async def through_grpc(source: Path, model: str) -> dict[str, float]:
     async with AsyncRolloutClient(line.split()[-1].decode(), timeout=600) as client:
         for stream in (False, False, True):  # The first one warms up.
             before = sum(process.cpu_times()[:2])
-            counts = await asyncio.gather(*(sample(client, i, stream) for i in range(SAMPLES)))
-            assert counts == [TOKENS] * SAMPLES
+            # They set out together, so that a faster server does not take more, smaller steps.
+            await client.pause()
+            counts = asyncio.gather(*(sample(client, index, stream) for index in range(SAMPLES)))
+            while (await client.info()).waiting_sequences < SAMPLES:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            await client.resume()
+            assert await counts == [TOKENS] * SAMPLES
             name = f"The server's CPU time for {SAMPLES} samples{', streamed' * stream}, s"
             figures[name] = sum(process.cpu_times()[:2]) - before
     assert server.stdin is not None

@@ -110,8 +110,14 @@ class Engine:
         self._commands.offer(remove)
 
     def review(self, jobs: Collection[Job]) -> None:
-        """Their caller has fallen behind, or has caught up."""
-        self._commands.offer(partial(self.scheduler.review, jobs, self._may_run))
+        """Their caller has fallen behind, has caught up, or wants its next pieces."""
+
+        def apply() -> None:
+            for job in [job for job in jobs if job.outbox.wants_more]:
+                job.flush()
+            self.scheduler.review(jobs, self._may_run)
+
+        self._commands.offer(apply)
 
     def abort(self, request_id: str | None) -> Future[int]:
         return self._call(

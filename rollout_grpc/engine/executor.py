@@ -79,6 +79,7 @@ class Executor:
 
     def fail(self, job: Job, error: RolloutError) -> None:
         self._scheduler.remove(job)
+        job.flush()
         job.outbox.deliver(error)
 
     def abort(self, job: Job) -> None:

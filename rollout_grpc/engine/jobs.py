@@ -47,6 +47,9 @@ class _Job(Sequence):
         """Whether its caller may have had results, from this engine or from one that died."""
         return self.started or self.resumed
 
+    def flush(self) -> None:
+        """Only a sample holds back results that its caller may want."""
+
     def release(self) -> None:
         super().release()
         self.context.state = None
@@ -98,8 +101,6 @@ class SampleJob(_Job):
             text.take(last=False)
         elif request.return_prompt_token_ids:
             self._output.prompt_token_ids = prompt.token_ids
-        # A very large sample leaves in pieces, asked or not.
-        self._piece_numbers = 0 if request.stream else PIECE_NUMBERS
         self._plain = not (
             processors
             or params.stop
@@ -145,7 +146,8 @@ class SampleJob(_Job):
                 self.finish_reason = FinishReason.LENGTH
             elif taken < span.logits and token == span.token_ids[taken]:
                 continue
-            if self.finish_reason or output.numbers > self._piece_numbers:
+            # A very large sample leaves in pieces, asked or not.
+            if self.finish_reason or self.outbox.wants_more or output.numbers > PIECE_NUMBERS:
                 self.is_due = True
             break
         self.logits_from += taken
@@ -164,6 +166,11 @@ class SampleJob(_Job):
         output.numbers += len(output.prompt_token_ids)
         self._output, self.is_due = SampleOutput(output.index, output.detokenizer), False
         self.outbox.deliver(output)
+
+    def flush(self) -> None:
+        """Streams the tokens that have gathered."""
+        if self.request.stream and self._output.logprobs:
+            self.publish()
 
     def abort(self) -> None:
         self.finish_reason = FinishReason.ABORT

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.sizes import NUMBERS_PER_PIECE
-from rollout_grpc.engine.outputs import Output, SampleOutput
+from rollout_grpc.engine.outputs import Output
 
 CAPACITY = 1 << 18
 """In numbers, under 10 MB. A call with more than that unread is held back."""
@@ -27,14 +27,18 @@ class Pacer:
         self._booked_until = 0.0
 
     def book(self) -> float:
-        """How many seconds the next piece is to wait."""
-        now = time.monotonic()
-        self._booked_until = max(self._booked_until, now - _BURST_SECONDS) + 1 / PIECES_PER_SECOND
-        return self._booked_until - now
+        """Counts a piece. Gives the time, by the monotonic clock, when its call may have more."""
+        earliest = time.monotonic() - _BURST_SECONDS
+        self._booked_until = max(self._booked_until, earliest) + 1 / PIECES_PER_SECOND
+        return self._booked_until
 
 
 class Outbox(Protocol):
-    """The engine's side. Neither member blocks."""
+    """The engine's side. No member blocks."""
+
+    @property
+    def wants_more(self) -> bool:
+        """The caller streams, and has had all that was delivered. Until then, tokens gather."""
 
     @property
     def full_since(self) -> float | None:
@@ -44,24 +48,19 @@ class Outbox(Protocol):
 
 
 class OutputQueue:
-    """Implements `Outbox`. While the reader is behind, the pieces of each sample are joined."""
+    """Implements `Outbox`. A call that streams has a `pacer`."""
 
-    def __init__(self, pacer: Pacer) -> None:
+    def __init__(self, pacer: Pacer | None = None) -> None:
         self.on_change: Callable[[], None] | None = None
-        """Called, on either thread, when the caller falls behind and when it has caught up."""
-        self._loop = asyncio.get_running_loop()
-        self._arrived: deque[Output | RolloutError] = deque()
+        """Called, on either thread, when the call fills up, has room again, or wants more."""
+        self.wants_more = pacer is not None
+        self._loop, self._pacer = asyncio.get_running_loop(), pacer
+        self._outputs: deque[Output | RolloutError] = deque()
         self._wake = asyncio.Event()
-        self._pacer = pacer
-        self._reader_waits = self._reader_rests = False
-        self._urgent = True
-        """There is something unread that the pacer may not hold up, such as a sample's end."""
-        # The reader's own: what it has taken over, and each sample's latest piece among that.
-        self._unread: deque[Output | RolloutError] = deque()
-        self._latest: dict[int, SampleOutput] = {}
+        self._reader_waits = False
         # Each has one writer, so neither needs a lock.
         self._delivered = self._received = 0
-        self._last_read = self._filled = time.monotonic()
+        self._last_read = self._filled = self._next_turn = time.monotonic()
 
     @property
     def full_since(self) -> float | None:
@@ -73,65 +72,45 @@ class OutputQueue:
         if self._delivered - self._received <= CAPACITY:
             self._filled = time.monotonic()
         self._delivered += numbers
-        self._arrived.append(output)
-        if CAPACITY < (backlog := self._delivered - self._received) <= CAPACITY + numbers:
+        self.wants_more = False
+        self._outputs.append(output)
+        if CAPACITY < self._delivered - self._received <= CAPACITY + numbers:
             self._tell_engine()
-        if not isinstance(output, SampleOutput) or output.finish_reason or backlog > CAPACITY // 2:
-            self._urgent = True
-        if self._reader_waits or (self._urgent and self._reader_rests):
-            self._reader_waits = self._reader_rests = False
+        if self._reader_waits:
+            self._reader_waits = False
             with contextlib.suppress(RuntimeError):  # The loop has closed, and the caller with it.
                 self._loop.call_soon_threadsafe(self._wake.set)
 
     async def receive(self) -> Output:
-        while not (self._unread or self._arrived):
-            self._wake.clear()
-            self._reader_waits = True
-            if not self._arrived:
-                await self._wake.wait()
-        if not self._urgent and (seconds := self._pacer.book()) > 0:
-            await self._rest(seconds)
-        self._urgent, urgent = False, self._urgent
-        freed = self._take_over()
-        output = self._unread.popleft()
-        if urgent and self._unread:
-            self._urgent = True
+        if not self._outputs:
+            await self._wait()
+        output = self._outputs.popleft()
         if isinstance(output, RolloutError):
             raise output
-        if isinstance(output, SampleOutput) and self._latest.get(output.index) is output:
-            del self._latest[output.index]
-        freed += NUMBERS_PER_PIECE + output.numbers
-        self._last_read = time.monotonic()
-        self._received += freed
-        if CAPACITY - freed < self._delivered - self._received <= CAPACITY:
+        if self._pacer:
+            self._next_turn = self._pacer.book()
+        self._last_read, numbers = time.monotonic(), NUMBERS_PER_PIECE + output.numbers
+        self._received += numbers
+        if CAPACITY - numbers < self._delivered - self._received <= CAPACITY:
             self._tell_engine()
         return output
 
-    async def _rest(self, seconds: float) -> None:
-        self._wake.clear()
-        self._reader_rests, alarm = True, self._loop.call_later(seconds, self._wake.set)
+    async def _wait(self) -> None:
+        turn = self._pacer and self._loop.call_later(self._next_turn - time.monotonic(), self._ask)
         try:
-            if not self._urgent:
-                await self._wake.wait()
+            while not self._outputs:
+                self._wake.clear()
+                self._reader_waits = True
+                if not self._outputs:
+                    await self._wake.wait()
         finally:
-            self._reader_rests = False
-            alarm.cancel()
+            if turn:
+                turn.cancel()
+
+    def _ask(self) -> None:
+        self.wants_more = True
+        self._tell_engine()
 
     def _tell_engine(self) -> None:
         if on_change := self.on_change:
             on_change()
-
-    def _take_over(self) -> int:
-        """Returns how many numbers joining has saved."""
-        saved = 0
-        for _ in range(len(self._arrived)):
-            output = self._arrived.popleft()
-            if isinstance(output, SampleOutput):
-                earlier = self._latest.get(output.index)
-                if earlier and earlier.numbers < PIECE_NUMBERS:
-                    earlier.extend(output)
-                    saved += NUMBERS_PER_PIECE
-                    continue
-                self._latest[output.index] = output
-            self._unread.append(output)
-        return saved

@@ -33,19 +33,6 @@ class SampleOutput:
     cached_prompt_tokens: int = 0
     numbers: int = 0
 
-    def extend(self, later: SampleOutput) -> None:
-        self.token_ids += later.token_ids
-        self.logprobs += later.logprobs
-        self.versions += later.versions
-        self.tops += later.tops
-        self.masks += later.masks
-        self.experts += later.experts
-        self.text += later.text
-        self.numbers += later.numbers
-        self.finish_reason = later.finish_reason
-        self.prompt_tokens = later.prompt_tokens
-        self.cached_prompt_tokens = later.cached_prompt_tokens
-
     def to_piece(self) -> Sample:
         """Call it once for each of a sample's outputs, in their order."""
         text = self.text

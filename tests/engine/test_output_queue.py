@@ -1,23 +1,31 @@
 import asyncio
 import time
-from array import array
 
 import pytest
 
-from rollout_grpc.core.errors import ServerError
-from rollout_grpc.core.generation import FinishReason
-from rollout_grpc.engine.output_queue import CAPACITY, PIECE_NUMBERS, OutputQueue, Pacer
-from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
+from rollout_grpc.core.errors import PreconditionError
+from rollout_grpc.core.generation import GenerateRequest, SamplingParams
+from rollout_grpc.engine.output_queue import CAPACITY, OutputQueue, Pacer
+from rollout_grpc.engine.outputs import ScoreOutput
+from tests.support.engines import Reader
+
+STREAM = GenerateRequest(
+    prompt_token_ids=(1, 2),
+    sampling=SamplingParams(max_tokens=20, seed=0, ignore_eos=True),
+    stream=True,
+)
 
 
-def token(index, token_id, numbers=3, **fields):
-    ids, logprobs, versions = array("q", [token_id]), array("f", [-1]), array("Q", [token_id])
-    return SampleOutput(index, None, (), ids, logprobs, versions, numbers=numbers, **fields)
+async def waiting(reader):
+    """A task that has had its turn to ask for the next piece."""
+    task = asyncio.create_task(reader.queue.receive())
+    await asyncio.sleep(0.01)
+    return task
 
 
 def test_a_caller_falls_behind_when_its_queue_fills_and_not_when_it_last_read():
     async def check():
-        queue, changes = OutputQueue(Pacer()), []
+        queue, changes = OutputQueue(), []
         queue.on_change = lambda: changes.append(queue.full_since is not None)
         await asyncio.sleep(0.02)
         before = time.monotonic()
@@ -32,49 +40,50 @@ def test_a_caller_falls_behind_when_its_queue_fills_and_not_when_it_last_read():
     asyncio.run(check())
 
 
-def test_the_pieces_that_a_reader_is_behind_on_are_joined_and_an_error_comes_last():
+def test_the_tokens_that_a_reader_is_behind_on_come_as_one_piece_even_in_a_pause(engine):
     async def check():
-        queue = OutputQueue(Pacer())
-        for step in range(3):
-            queue.deliver(token(0, step, text="a"))
-            queue.deliver(token(1, step, text="b"))
-        first = (await queue.receive()).to_piece()
-        queue.deliver(token(0, 3))
-        queue.deliver(token(1, 3, finish_reason=FinishReason.STOP, prompt_tokens=9))
-        queue.deliver(ServerError("late"))
-        second, third = [(await queue.receive()).to_piece() for _ in range(2)]
-        assert (first.token_ids, first.policy_versions, first.text) == ((0, 1, 2), (0, 1, 2), "aaa")
-        assert (second.index, second.token_ids, second.prompt_tokens) == (1, (0, 1, 2, 3), 9)
-        assert (second.finish_reason, third.token_ids) == (FinishReason.STOP, (3,))
-        with pytest.raises(ServerError, match="late"):
-            await queue.receive()
+        whole = engine.generate([1, 2], max_tokens=20, seed=0)
+        reader = Reader(engine, STREAM)
+        engine.step(6)
+        engine.engine.pause(60)
+        outputs = [await reader.queue.receive()]
+        for _ in range(3):
+            task = await waiting(reader)
+            engine.step()
+            outputs.append(await task)
+            engine.engine.pause(0)
+        engine.finish()
+        pieces = [output.to_piece() for output in (*outputs, await reader.queue.receive())]
+        assert [len(piece.token_ids) for piece in pieces] == [1, 5, 1, 1, 12]
+        assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
+        assert "".join(piece.text for piece in pieces) == whole.text
 
     asyncio.run(check())
 
 
-def test_a_joined_piece_has_a_bounded_size():
+def test_a_stream_that_fails_gets_its_tokens_before_the_error(engine):
     async def check():
-        queue = OutputQueue(Pacer())
-        for step in range(6):
-            queue.deliver(token(0, step, PIECE_NUMBERS // 2))
-        pieces = [list((await queue.receive()).token_ids) for _ in range(3)]
-        assert pieces == [[0, 1], [2, 3], [4, 5]]
+        reader = Reader(engine, STREAM)
+        engine.step(6)
+        engine.engine.refuse("No weights.")
+        engine.step()
+        assert [len((await reader.queue.receive()).token_ids) for _ in range(2)] == [1, 5]
+        with pytest.raises(PreconditionError, match="No weights"):
+            await reader.queue.receive()
 
     asyncio.run(check())
 
 
-def test_under_load_a_stream_waits_its_turn_but_its_first_and_last_pieces_do_not():
+def test_under_load_a_stream_waits_its_turn_but_its_first_and_last_pieces_do_not(engine):
     async def check():
         pacer = Pacer()
-        while pacer.book() < 60:
+        while pacer.book() < time.monotonic() + 100:
             pass
-        queue = OutputQueue(pacer)
-        queue.deliver(token(0, 0))
-        assert list((await queue.receive()).token_ids) == [0]
-        queue.deliver(token(0, 1))
-        reading = asyncio.create_task(queue.receive())
-        await asyncio.sleep(0.01)
-        queue.deliver(token(0, 2, finish_reason=FinishReason.STOP))
-        assert list((await asyncio.wait_for(reading, 30)).token_ids) == [1, 2]
+        reader = Reader(engine, STREAM, pacer)
+        engine.step()
+        assert len((await reader.queue.receive()).token_ids) == 1
+        task = await waiting(reader)
+        engine.finish()
+        assert len((await asyncio.wait_for(task, 30)).token_ids) == 19
 
     asyncio.run(check())

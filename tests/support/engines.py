@@ -10,6 +10,7 @@ from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.core.weights import DType, InFlight
 from rollout_grpc.engine.build import Hooks, build_engine
 from rollout_grpc.engine.options import EngineOptions
+from rollout_grpc.engine.output_queue import OutputQueue, Pacer
 
 _REQUEST_FIELDS = set(GenerateRequest.__dataclass_fields__)
 
@@ -20,7 +21,7 @@ class Call:
     def __init__(self, prompt):
         self.prompt, self.results, self.jobs = list(prompt), [], []
 
-    full_since = None
+    full_since, wants_more = None, False
 
     def deliver(self, output):
         self.results.append(output if isinstance(output, RolloutError) else output.to_piece())
@@ -30,6 +31,21 @@ class Call:
         if field in ("finish_reason", "prompt_tokens", "cached_prompt_tokens"):
             return values[-1]
         return "".join(values) if field == "text" else [v for part in values for v in part]
+
+
+class Reader:
+    """A call with its real output queue, which is read only when the test says so."""
+
+    def __init__(self, engine, request, pacer=None):
+        admission = engine.parts.admission
+        if isinstance(request, ScoreRequest):
+            self.queue = OutputQueue()
+            jobs = [admission.score_job(request, self.queue)]
+        else:
+            self.queue = OutputQueue(pacer or Pacer() if request.stream else None)
+            jobs = admission.sample_jobs(request, self.queue)
+        self.queue.on_change = lambda: engine.engine.review(jobs)
+        engine.engine.submit(jobs)
 
 
 class SteppedEngine:
@@ -50,6 +66,7 @@ class SteppedEngine:
         sampling = SamplingParams(**{"ignore_eos": True} | fields)
         request = GenerateRequest(**given, **outer, sampling=sampling)
         call = Call(prompt)
+        call.wants_more = request.stream
         call.jobs = self.parts.admission.sample_jobs(request, call)
         self.engine.submit(call.jobs)
         return call
