@@ -15,7 +15,7 @@ CAPACITY = 1 << 18
 """In numbers, under 10 MB. A call with more than that unread is held back."""
 PIECE_NUMBERS = CAPACITY // 8
 """A piece grows no further once it has so many."""
-PIECES_PER_SECOND = 2000
+PIECES_PER_SECOND = 1000
 """Streamed by one engine. Sending more would take the interpreter from the engine's thread."""
 _BURST_SECONDS = 0.1
 
