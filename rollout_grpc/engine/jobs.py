@@ -35,12 +35,20 @@ class Prompt(NamedTuple):
 
 
 class _Job(Sequence):
-    context: Context
-    is_due = False
-    """It has a piece to publish."""
-    resumed = False
-    restarted = False
-    """A commit has dropped its unfinished prefill, and it has given no result since."""
+    __slots__ = (
+        "context", "is_due", "restarted", "resumed",
+    )  # fmt: skip
+
+    def __init__(
+        self, prompt: Prompt, token_ids: tuple[int, ...], logits_from: int, adapter: str
+    ) -> None:
+        self.context = Context(prompt.token_ids, images=prompt.images)
+        super().__init__(token_ids, logits_from, adapter, prompt.cache_keys)
+        self.is_due = False
+        """It has a piece to publish."""
+        self.resumed = False
+        self.restarted = False
+        """A commit has dropped its unfinished prefill, and it has given no result since."""
 
     @property
     def under_way(self) -> bool:
@@ -58,6 +66,11 @@ class _Job(Sequence):
 class SampleJob(_Job):
     """One of a request's `n` samples."""
 
+    __slots__ = (
+        "_output", "_plain", "_stop_token_ids", "_text", "arrived", "finish_reason", "outbox",
+        "prompt_tokens", "random_stream", "request", "settings",
+    )  # fmt: skip
+
     def __init__(
         self,
         request: GenerateRequest,
@@ -71,8 +84,7 @@ class SampleJob(_Job):
         text: Detokenizer,
     ) -> None:
         tokens, params = prompt.token_ids + sample.token_ids, request.sampling
-        self.context = Context((), images=prompt.images)
-        super().__init__(tokens, len(tokens) - 1, request.adapter, prompt.cache_keys)
+        super().__init__(prompt, tokens, len(tokens) - 1, request.adapter)
         self.context.token_ids = self.token_ids
         if request.return_routed_experts:
             self.context.routing = RoutedExperts(known=len(tokens) - 1 if sample.token_ids else 0)
@@ -196,9 +208,9 @@ class SampleJob(_Job):
 class ScoreJob(_Job):
     def __init__(self, request: ScoreRequest, outbox: Outbox, prompt: Prompt) -> None:
         start = request.start + len(prompt.token_ids) - len(request.token_ids)
-        # With the last token, as a trainer reads it: the length can decide the rotary frequencies.
-        self.context = Context(prompt.token_ids, images=prompt.images)
-        super().__init__(prompt.token_ids[:-1], start - 1, request.adapter, prompt.cache_keys)
+        # Its context keeps the last token, as a trainer's does: the length can decide the rotary
+        # frequencies.
+        super().__init__(prompt, prompt.token_ids[:-1], start - 1, request.adapter)
         self.request, self.outbox = request, outbox
         self.prompt_tokens = len(self.token_ids)
         # One step's result is one piece, so that neither the step nor the piece grows with `k`.

@@ -14,6 +14,14 @@ NO_ROW = -1
 class Sequence:
     """Tokens to run through the model, whose logits are wanted from some position on."""
 
+    # Every step reads every running sequence, and a dictionary of this size is slow to read.
+    __slots__ = (
+        "arrival", "cache_keys", "cached_tokens", "computed", "decode_span", "draft", "group",
+        "held", "in_table", "isolated", "logits_from", "max_length", "max_logits", "namespace",
+        "node", "prefill_end", "prefix", "row", "shared", "slots", "stale", "started",
+        "token_ids",
+    )  # fmt: skip
+
     def __init__(
         self,
         token_ids: Iterable[int],

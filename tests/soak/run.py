@@ -34,7 +34,7 @@ def soak(load):
     with (
         tempfile.TemporaryDirectory() as folder,
         running_server(
-            save_checkpoint(plan.initial_model(), folder), "--kv-cache-tokens", "2048"
+            save_checkpoint(plan.initial_model(), folder), "--kv-cache-tokens", "512"
         ) as server,
         RolloutClient(server.address, timeout=60) as client,
     ):
@@ -65,6 +65,7 @@ def soak(load):
         (figures["updates"] == load.senders * load.updates_per_sender + committed, "Lost updates."),
         (info.kv_cache_tokens_used == 0, "Cache is held with no call open."),
         (late - early <= load.growth_mb, f"Memory grew by {late - early:.1f} MB."),
+        (info.counters.preemptions, "The cache was never full."),
         (callers.counts["logprobs right"], "No logprob was checked."),
     ]:
         faults += [] if holds else [fault]
