@@ -22,6 +22,7 @@ from rollout_grpc.multimodal.loading import load_preprocessors
 from rollout_grpc.runners.interface import Capabilities, Runner
 from rollout_grpc.runners.paged.deterministic import AdaptersApart
 from rollout_grpc.runners.selection.select import RunnerConfig, select_runner
+from rollout_grpc.sampling.selection import select_sampler
 from rollout_grpc.scheduling.cache_manager import CacheManager
 from rollout_grpc.scheduling.scheduler import Limits, Scheduler
 from rollout_grpc.tokenization.tokenizer import TextCodec
@@ -115,6 +116,9 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     if options.deterministic and can.batch_invariant and not can.adapters_batch_invariant:
         runner = AdaptersApart(runner)
     text_config = checkpoint.config.get_text_config(decoder=True)
+    sampler = select_sampler(
+        device, text_config.vocab_size, _step_logits(options), portable=options.portable
+    )
     if utilization := options.gpu_memory_utilization:
         activations = step_tokens * text_config.hidden_size * dtype.itemsize * _HIDDEN_COPIES
         logits = _step_logits(options) * text_config.vocab_size * 4 * _LOGITS_COPIES
@@ -161,7 +165,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
             "--gpu-memory-utilization 0.9"
         )
     return EngineParts(
-        Engine(runner, scheduler, overlap=hooks.overlap(device)),
+        Engine(runner, scheduler, sampler, overlap=hooks.overlap(device)),
         admission,
         store,
         served_dtype,

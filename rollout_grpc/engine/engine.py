@@ -24,6 +24,7 @@ from rollout_grpc.engine.policies import BASE, Policies
 from rollout_grpc.model.devices import raise_if_gpu_lost
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.runners.interface import Runner
+from rollout_grpc.sampling.sampler import Sampler
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.scheduling.sequence import NO_ROW
 from rollout_grpc.weights.memory import empty_caches
@@ -39,12 +40,14 @@ class Engine:
     Where one returns a future, cancelling it successfully means that nothing happens.
     """
 
-    def __init__(self, runner: Runner, scheduler: Scheduler[Job], *, overlap: bool) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler[Job], sampler: Sampler, *, overlap: bool
+    ) -> None:
         self.scheduler = scheduler
         self.policies = Policies()
         self.weights_state = WeightsState.SERVED
         self._runner = runner
-        self._executor = Executor(runner, scheduler, self.policies, overlap=overlap)
+        self._executor = Executor(runner, scheduler, self.policies, sampler, overlap=overlap)
         self._commands = Commands()
         self._changes = Changes(scheduler)
         self._has_cache = True

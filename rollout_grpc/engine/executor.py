@@ -15,7 +15,7 @@ from rollout_grpc.model.devices import marker, raise_if_gpu_lost
 from rollout_grpc.runners.interface import Runner
 from rollout_grpc.sampling.logits import select_rows
 from rollout_grpc.sampling.randomness import uniforms
-from rollout_grpc.sampling.sampler import Sampling
+from rollout_grpc.sampling.sampler import QueuedSampling, Sampler
 from rollout_grpc.sampling.scoring import ScoredTokens, Scoring
 from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.scheduler import Scheduler
@@ -32,7 +32,7 @@ class _Step:
     """By adapter, as they were at the launch."""
     samplers: dict[SampleJob, Span] = field(default_factory=dict)
     scorers: dict[ScoreJob, Span] = field(default_factory=dict)
-    sampling: Sampling | None = None
+    sampling: QueuedSampling | None = None
     scoring: Scoring | None = None
     wait: Callable[[], None] = lambda: None
 
@@ -45,9 +45,16 @@ class Executor:
     """
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler[Job], policies: Policies, *, overlap: bool
+        self,
+        runner: Runner,
+        scheduler: Scheduler[Job],
+        policies: Policies,
+        sampler: Sampler,
+        *,
+        overlap: bool,
     ) -> None:
         self._runner, self._scheduler, self._policies = runner, scheduler, policies
+        self._sampler = sampler
         self._overlap = overlap and runner.capabilities.takes_future_tokens
         self._in_flight: _Step | None = None
         self.stats = Stats()
@@ -140,11 +147,10 @@ class Executor:
             owners = [job for job, span in samplers.items() for _ in range(span.logits)]
             positions = [p + 1 for s in samplers.values() for p in range(s.stop - s.logits, s.stop)]
         if samplers:
-            step.sampling = Sampling(
+            step.sampling = self._sampler(
                 logits[:rows],
                 [job.settings for job in owners],
                 uniforms([job.random_stream for job in owners], positions),
-                shortlists=logits.device.type != "cuda",
             )
         if step.scorers:
             targets = [job.targets(span) for job, span in step.scorers.items()]

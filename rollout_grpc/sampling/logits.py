@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rollout_grpc.model.devices import to_device, to_host
 
-_BLOCK = 256
+BLOCK = 256
 
 
 class Top(NamedTuple):
@@ -52,15 +52,19 @@ def temper(logits: torch.Tensor, temperatures: NDArray[np.float64]) -> None:
     """
     logits -= logits.amax(-1, keepdim=True)
     if (temperatures != 1).any():
-        # Beyond these bounds a quotient would leave float32, and no sample changes any more.
-        logits /= column(temperatures.clip(1e-30, 1e30), logits.device)
+        logits /= column(bounded(temperatures), logits.device)
+
+
+def bounded(temperatures: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Beyond these bounds a quotient would leave float32, and no sample changes any more."""
+    return temperatures.clip(1e-30, 1e30)
 
 
 def in_blocks(weights: torch.Tensor) -> torch.Tensor:
     """`[rows, blocks, block]`, filled up with zeros."""
-    if padding := -weights.shape[1] % _BLOCK:
+    if padding := -weights.shape[1] % BLOCK:
         weights = functional.pad(weights, (0, padding))
-    return weights.reshape(len(weights), -1, _BLOCK)
+    return weights.reshape(len(weights), -1, BLOCK)
 
 
 def row_sums(weights: torch.Tensor) -> torch.Tensor:
@@ -75,17 +79,19 @@ def select_rows(tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
     return tensor[to_device(np.array(rows, np.int64), tensor.device)]
 
 
+def rows_by_count(counts: Sequence[int], vocab_size: int) -> dict[int, list[int]]:
+    """Each row gets its own count of top tokens: a neighbour's would change its cost and ties."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for row, count in enumerate(counts):
+        if count:
+            groups[min(count, vocab_size)].append(row)
+    return groups
+
+
 def most_likely(
     scores: torch.Tensor, normaliser: torch.Tensor, counts: Sequence[int], names: Sequence[int]
 ) -> Iterator[TopRows]:
-    """Each row's own count of them, since a neighbour's would change its cost and its ties.
-
-    `names` are the numbers that the results give the rows.
-    """
-    rows_by_count: dict[int, list[int]] = defaultdict(list)
-    for row, count in enumerate(counts):
-        if count:
-            rows_by_count[min(count, scores.shape[1])].append(row)
-    for count, rows in rows_by_count.items():
+    """`names` are the numbers that the results give the rows."""
+    for count, rows in rows_by_count(counts, scores.shape[1]).items():
         best, token_ids = select_rows(scores, rows).topk(count)
         yield TopRows([names[r] for r in rows], token_ids, best - select_rows(normaliser, rows))

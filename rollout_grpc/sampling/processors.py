@@ -17,8 +17,7 @@ from rollout_grpc.model.devices import to_device
 class LogitEdits:
     """What a step's processors ask for, by row. Each kind is applied to all its rows at once."""
 
-    penalties: dict[int, tuple[float, array[int]]] = field(default_factory=dict)
-    """A repetition penalty, and the tokens that it is for."""
+    penalties: dict[int, RepetitionPenalty] = field(default_factory=dict)
     forced: dict[int, int] = field(default_factory=dict)
     """The token to take. It keeps the model's logprob, and nothing is truncated."""
 
@@ -26,7 +25,8 @@ class LogitEdits:
         """In place, before the temperature."""
         if not self.penalties:
             return
-        factors, tokens = zip(*self.penalties.values(), strict=True)
+        factors = [penalty.factor for penalty in self.penalties.values()]
+        tokens = [penalty.seen for penalty in self.penalties.values()]
         counts, device = [len(seen) for seen in tokens], scores.device
         rows = to_device(np.repeat(list(self.penalties), counts), device)
         token_ids = to_device(np.frombuffer(bytearray().join(tokens), np.int64), device)
@@ -61,13 +61,14 @@ class Script:
 
 class RepetitionPenalty:
     def __init__(self, penalty: float, prompt: Iterable[int]) -> None:
-        self._penalty = min(max(penalty, 1e-30), 1e30)
-        self._seen = array("q", set(prompt))
+        self.factor = min(max(penalty, 1e-30), 1e30)
+        self.seen = array("q", set(prompt))
+        """It only grows, so a copy on the device needs only what is new."""
 
     def edit(self, edits: LogitEdits, row: int) -> None:
-        edits.penalties[row] = self._penalty, self._seen
+        edits.penalties[row] = self
 
     def advance(self, token_id: int) -> bool:
         # A repeated entry writes the same value twice, which is cheaper than a set for each sample.
-        self._seen.append(token_id)
+        self.seen.append(token_id)
         return False

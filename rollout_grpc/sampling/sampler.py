@@ -3,11 +3,11 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -48,6 +48,26 @@ class SampledTokens(NamedTuple):
     masks: dict[int, Mask]
 
 
+class QueuedSampling(Protocol):
+    token_ids: torch.Tensor
+    """On the device, for the next step to read."""
+
+    def read(self) -> SampledTokens:
+        """Once the device is done."""
+
+
+Sampler = Callable[[torch.Tensor, Sequence[SampleSettings], NDArray[np.float32]], QueuedSampling]
+"""Takes logits, which it may overwrite, and each row's settings and two uniforms."""
+
+
+def edits_of(settings: Sequence[SampleSettings]) -> LogitEdits:
+    edits = LogitEdits()
+    for row in [row for row, each in enumerate(settings) if each.processors]:
+        for processor in settings[row].processors:
+            processor.edit(edits, row)
+    return edits
+
+
 class Sampling:
     """One step's sampling. Making it queues the work on the device, and overwrites `logits`.
 
@@ -66,11 +86,8 @@ class Sampling:
         self._settings, self._device = settings, logits.device
         self._tops: list[TopRows] = []
         self._masks: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
-        scores, edits = logits.float(), LogitEdits()
+        scores, edits = logits.float(), edits_of(settings)
         self._vocab_size = vocab_size = scores.shape[1]
-        for row in [row for row, each in enumerate(settings) if each.processors]:
-            for processor in settings[row].processors:
-                processor.edit(edits, row)
         edits.apply(scores)
         temperatures = np.array([each.params.temperature for each in settings], float)
         self._greedy = temperatures == 0

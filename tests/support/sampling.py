@@ -34,13 +34,13 @@ def uniforms(counters):
     return randomness.uniforms(map(randomness.random_stream, seeds, indices), positions)
 
 
-def sample(logits, requests, **options):
+def sample(logits, requests, sampler=Sampling, **options):
     settings = []
     for params, _, history, *wanted in requests:
         penalties = [RepetitionPenalty(params.repetition_penalty, history)] if history else []
         settings.append(SampleSettings(params, penalties, *wanted))
     numbers = np.array([request.uniforms for request in requests], np.float32)
-    got = Sampling(logits, settings, numbers, **options).read()
+    got = sampler(logits, settings, numbers, **options).read()
     return [
         Token(token, logprob, *top_of(got, row), got.masks.get(row, NO_MASK).tolist())
         for row, (token, logprob) in enumerate(zip(got.token_ids, got.logprobs, strict=True))
