@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from rollout_grpc.engine.policies import Policies
 from rollout_grpc.engine.stats import Stats
 from rollout_grpc.model.devices import marker, raise_if_gpu_lost
 from rollout_grpc.runners.interface import Runner
-from rollout_grpc.sampling.logits import select_rows
 from rollout_grpc.sampling.randomness import uniforms
 from rollout_grpc.sampling.sampler import QueuedSampling, Sampler
 from rollout_grpc.sampling.scoring import ScoredTokens, Scoring
@@ -209,11 +209,14 @@ def _without_departed(logits: torch.Tensor, groups: Sequence[dict[Any, Span]]) -
     """Drops the jobs that the step before has ended, and their rows of the logits."""
     if not any(job.row == NO_ROW for spans in groups for job in spans):
         return logits
-    owners = [job for spans in groups for job, span in spans.items() for _ in range(span.logits)]
+    stay = [j.row != NO_ROW for spans in groups for j, s in spans.items() for _ in range(s.logits)]
     for spans in groups:
         for job in [job for job in spans if job.row == NO_ROW]:
             del spans[job]
-    return select_rows(logits, [row for row, job in enumerate(owners) if job.row != NO_ROW])
+    # Runs of rows are joined, since indices would be one more upload.
+    runs = [(stays, len(list(run))) for stays, run in groupby(stay)]
+    parts = zip(logits.split([length for _, length in runs]), runs, strict=True)
+    return torch.cat([logits[:0], *(part for part, (stays, _) in parts if stays)])
 
 
 def _as_rollout_error(error: Exception) -> RolloutError:

@@ -38,7 +38,7 @@ RESULTS = tl.constexpr(5)
 BLOCK = tl.constexpr(portable.BLOCK)
 BLOCKS_PER_PROGRAM = tl.constexpr(16)
 WARPS = 8
-_TILE = tl.constexpr(1024)
+_TILE = tl.constexpr(512)
 _BIN_BITS = tl.constexpr(4)
 _BINS = tl.constexpr(16)
 _ID_BITS = tl.constexpr(32)
@@ -46,7 +46,14 @@ _INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def summarise(logits, options, seen, summaries, VOCAB: tl.constexpr, BLOCKS: tl.constexpr):
+def summarise(
+    logits: tl.tensor,
+    options: tl.tensor,
+    seen: tl.tensor,
+    summaries: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
     """Applies the penalty in place. Notes each block's highest logit, and its mass beside that.
 
     `seen` has a bit for each token. `summaries` is `[rows, 2, BLOCKS]`.
@@ -61,11 +68,12 @@ def summarise(logits, options, seen, summaries, VOCAB: tl.constexpr, BLOCKS: tl.
 
     seen_row = tl.load(options + SEEN_ROW).to(tl.int64)
     if seen_row >= 0:
-        words = seen + seen_row * ((VOCAB + 31) // 32) + (ids >> 5)
-        is_new = ids == tl.load(options + NEWLY_SEEN).to(tl.int32)
-        word = tl.load(words, ids < VOCAB, 0) | (is_new.to(tl.int32) << (ids & 31))
-        tl.store(words, word, is_new)
-        is_seen = ((word >> (ids & 31)) & 1) != 0
+        seen += seen_row * ((VOCAB + 31) // 32)
+        newest = tl.load(options + NEWLY_SEEN).to(tl.int32)
+        if tl.program_id(1) == 0:  # For later steps. In this one, it may be read before or after.
+            tl.atomic_or(seen + (newest >> 5), 1 << (newest & 31), sem="relaxed")
+        words = tl.load(seen + (ids >> 5), ids < VOCAB, 0)
+        is_seen = (((words >> (ids & 31)) & 1) != 0) | (ids == newest)
         penalty = tl.load(options + PENALTY)
         penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
         scores = tl.where(is_seen, penalised, scores)
@@ -80,8 +88,15 @@ def summarise(logits, options, seen, summaries, VOCAB: tl.constexpr, BLOCKS: tl.
 
 @triton.jit
 def sample(
-    logits, options, summaries, keys, token_ids, results, VOCAB: tl.constexpr, BLOCKS: tl.constexpr
-):
+    logits: tl.tensor,
+    options: tl.tensor,
+    summaries: tl.tensor,
+    keys: tl.tensor,
+    token_ids: tl.tensor,
+    results: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
     """Picks each row's token. A row that wants its mask leaves its survivors first in `keys`."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
@@ -128,7 +143,15 @@ def sample(
 
 
 @triton.jit
-def _truncate(logits, options, keys, peak, block_gaps, VOCAB: tl.constexpr, BLOCKS: tl.constexpr):
+def _truncate(
+    logits: tl.tensor,
+    options: tl.tensor,
+    keys: tl.tensor,
+    peak: tl.tensor,
+    block_gaps: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """Lists the tokens that may survive. Gives their count, and the largest gap that does."""
     top_k = tl.load(options + TOP_K)
     top_p = tl.load(options + TOP_P)
@@ -161,13 +184,20 @@ def _truncate(logits, options, keys, peak, block_gaps, VOCAB: tl.constexpr, BLOC
 
 
 @triton.jit
-def _pick_by_rank(options, keys, count, last, survivors, mass):
+def _pick_by_rank(
+    options: tl.tensor,
+    keys: tl.tensor,
+    count: tl.tensor,
+    last: tl.tensor,
+    survivors: tl.tensor,
+    mass: tl.tensor,
+) -> tl.tensor:
     """As the portable sampler does: a block of the survivors in order, and then a token in it."""
     first = _key(0.0, 0)
     if survivors > BLOCK:
         inside = _search(keys, count, first, last, tl.load(options + BLOCK_UNIFORM) * mass, True)
         rank, _ = _measure(keys, count, first, inside - 1)
-        first = _search(keys, count, first, inside, tl.floor(rank / BLOCK) * BLOCK, False)
+        first = _search(keys, count, first, inside, tl.floor(rank * (1 / BLOCK)) * BLOCK, False)
         last = _search(keys, count, first, last, tl.full((), BLOCK - 1, tl.float32), False)
         _, mass = _measure(keys, count, first, last)
     target = tl.load(options + TOKEN_UNIFORM) * mass
@@ -175,13 +205,21 @@ def _pick_by_rank(options, keys, count, last, survivors, mass):
 
 
 @triton.jit
-def _collect(logits, keys, peak, temperature, bound, last_gap, VOCAB: tl.constexpr):
+def _collect(
+    logits: tl.tensor,
+    keys: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    bound: tl.tensor,
+    last_gap: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """Lists the keys with gaps up to `bound`. Gives their count, and the mass up to `last_gap`."""
     count = tl.full((), 0, tl.int32)
-    masses = tl.full((2 * _TILE,), 0, tl.float32)
+    masses = tl.full((4 * _TILE,), 0, tl.float32)
     tl.debug_barrier()  # Other threads may still be reading the list.
-    for start in range(0, VOCAB, 2 * _TILE):
-        ids = start + tl.arange(0, 2 * _TILE)
+    for start in range(0, VOCAB, 4 * _TILE):
+        ids = start + tl.arange(0, 4 * _TILE)
         gaps = _gap(tl.load(logits + ids, ids < VOCAB, -_INF), peak, temperature)
         masses += tl.where(gaps <= last_gap, tl.exp(-gaps), 0.0)
         kept = (gaps <= bound).to(tl.int32)
@@ -192,7 +230,9 @@ def _collect(logits, keys, peak, temperature, bound, last_gap, VOCAB: tl.constex
 
 
 @triton.jit
-def _measure(keys, count, first, last):
+def _measure(
+    keys: tl.tensor, count: tl.tensor, first: tl.tensor, last: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The number and the mass of the keys from `first` to `last`, both included."""
     numbers = tl.full((_TILE,), 0, tl.float32)
     masses = tl.full((_TILE,), 0, tl.float32)
@@ -208,7 +248,14 @@ def _measure(keys, count, first, last):
 
 
 @triton.jit
-def _search(keys, count, first, last, target, BY_MASS: tl.constexpr):
+def _search(
+    keys: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    target: tl.tensor,
+    BY_MASS: tl.constexpr,
+) -> tl.tensor:
     """The key at which the running number, or mass, from `first` on exceeds `target`.
 
     If none up to `last` does, the last that adds anything. Each round sorts the range into bins
@@ -219,29 +266,29 @@ def _search(keys, count, first, last, target, BY_MASS: tl.constexpr):
         exponent = ((last - first).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
         shift = tl.maximum(exponent + 1 - _BIN_BITS, 0).to(tl.int64)
         sums = tl.full((_BINS, _TILE), 0, tl.float32)
-        least = tl.broadcast_to(last, (_TILE,))
-        most = tl.broadcast_to(first, (_TILE,))
+        least = tl.broadcast_to(last, (1, _TILE))
+        most = tl.broadcast_to(first, (1, _TILE))
         start = tl.full((), 0, tl.int32)
         while start < count:
-            places = start + tl.arange(0, _TILE)
+            places = start + tl.arange(0, _TILE)[None, :]
             key = tl.load(keys + places, places < count, -1)
             inside = (key >= first) & (key <= last)
             own_bin = tl.where(inside, ((key - first) >> shift).to(tl.int32), -1)
-            amount = tl.exp(-_gap_of(key))[None, :] if BY_MASS else 1.0
-            sums += tl.where(own_bin[None, :] == bins[:, None], amount, 0.0)
+            amount = tl.exp(-_gap_of(key)) if BY_MASS else 1.0
+            sums += tl.where(own_bin == bins[:, None], amount, 0.0)
             least = tl.where(inside & (key < least), key, least)
             most = tl.where(inside & (key > most), key, most)
             start += _TILE
         totals = tl.sum(sums, 1)
         chosen = _invert(totals, target)
         target -= tl.sum(tl.where(bins < chosen, totals, 0.0), 0)
-        last = tl.minimum(first + ((chosen + 1).to(tl.int64) << shift) - 1, tl.max(most, 0))
-        first = tl.maximum(first + (chosen.to(tl.int64) << shift), tl.min(least, 0))
+        last = tl.minimum(first + ((chosen + 1).to(tl.int64) << shift) - 1, tl.max(most))
+        first = tl.maximum(first + (chosen.to(tl.int64) << shift), tl.min(least))
     return first
 
 
 @triton.jit
-def _invert(weights, target):
+def _invert(weights: tl.tensor, target: tl.tensor) -> tl.tensor:
     """Where the running sum exceeds `target`. Whatever the rounding, not at a weight of 0."""
     places = tl.arange(0, weights.shape[0])
     last = tl.max(tl.where(weights > 0, places, 0), 0)
@@ -249,22 +296,22 @@ def _invert(weights, target):
 
 
 @triton.jit
-def _gap(scores, peak, temperature):
+def _gap(scores: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """Rounded as torch rounds it, so that the same tokens tie. Never -0, whose key is negative."""
     return tl.abs(tl.div_rn(peak - scores, temperature))
 
 
 @triton.jit
-def _key(gap, token_id):
+def _key(gap: tl.tensor, token_id: tl.tensor) -> tl.tensor:
     return (tl.cast(gap, tl.int32, bitcast=True).to(tl.int64) << _ID_BITS) + token_id
 
 
 @triton.jit
-def _last_key(gap):
+def _last_key(gap: tl.tensor) -> tl.tensor:
     """No token with this gap comes after it, so all that tie with a survivor survive."""
     return _key(gap, 0x7FFFFFFF)
 
 
 @triton.jit
-def _gap_of(key):
+def _gap_of(key: tl.tensor) -> tl.tensor:
     return (key >> _ID_BITS).to(tl.int32).to(tl.float32, bitcast=True)
