@@ -7,8 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 
+from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.devices import marker, raise_if_gpu_lost, to_device
+from rollout_grpc.model.loading import one_line
 from rollout_grpc.sampling.logits import NO_TOP
 from rollout_grpc.sampling.processors import RepetitionPenalty
 from rollout_grpc.sampling.randomness import random_stream, uniforms
@@ -42,9 +44,14 @@ def select_sampler(
             if reason is None:
                 return sampler
         except Exception as error:  # Triton's compiler and its driver share no base class.
-            raise_if_gpu_lost()
-            reason = f"it raised {error!r}"
-        _log.warning("The Triton sampler is left out, and sampling is slower: %s", reason)
+            reason = f"{type(error).__name__}: {one_line(error)}"
+            try:
+                raise_if_gpu_lost()
+            except RuntimeError:
+                raise StartupError(
+                    f"The sampler's check has left the GPU unusable ({reason}). Try --portable."
+                ) from error
+        _log.warning("Leaving out the Triton sampler: %s", reason)
     return partial(Sampling, shortlists=False)
 
 
