@@ -5,23 +5,7 @@ import pytest
 import torch
 
 from rollout_grpc.core.generation import SamplingParams
-from tests.support.sampling import Request, sample, uniforms
-
-
-def reference(logits, params, history):
-    """The definition, in float64, with a full sort."""
-    x = logits.double().clone()
-    for token in set(history):
-        x[token] *= params.repetition_penalty ** (-1 if x[token] > 0 else 1)
-    x = (x - x.max()) / (params.temperature or 1)
-    if params.min_p:
-        x[x < math.log(params.min_p)] = -math.inf
-    if 0 < params.top_k < len(x):
-        x[x < x.topk(params.top_k).values[-1]] = -math.inf
-    if params.top_p < 1:
-        ordered = x.sort(descending=True).values
-        x[x < ordered[(ordered.softmax(0).cumsum(0) < params.top_p).sum()]] = -math.inf
-    return x.log_softmax(0)
+from tests.support.sampling import Request, definition, sample, uniforms
 
 
 def random_request(rng, vocab_size):
@@ -46,7 +30,7 @@ def test_a_mixed_batch_follows_the_definition_and_ignores_its_neighbours(vocab_s
     logits[::7, 3:20] = -math.inf
     requests = [random_request(rng, vocab_size) for _ in logits]
     for row, request, got in zip(logits, requests, sample(logits.clone(), requests), strict=True):
-        right = reference(row, request.params, request.history)
+        right = definition(row, request.params, request.history)
         possible = right.isfinite().nonzero()[:, 0].tolist()
         assert got.logprob == pytest.approx(right[got.token_id].item(), abs=1e-4)
         if got.mask:
@@ -66,7 +50,7 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(fields):
     logits = torch.randn(600, generator=torch.manual_seed(1))
     requests = [Request(params, u) for u in uniforms((9, i % 100, i // 100) for i in range(count))]
     drawn = torch.tensor([d.token_id for d in sample(logits.repeat(count, 1), requests)])
-    observed, expected = drawn.bincount(minlength=600), count * reference(logits, params, []).exp()
+    observed, expected = drawn.bincount(minlength=600), count * definition(logits, params, []).exp()
     assert not observed[expected == 0].any()
     cells = expected > 5
     chi_squared = ((observed - expected)[cells] ** 2 / expected[cells]).sum()

@@ -1,5 +1,6 @@
 """The sampler and the scorer, with plain values in and out."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,22 @@ class Token(NamedTuple):
     top_ids: list[int]
     top_logprobs: list[float]
     mask: list[int]
+
+
+def definition(logits, params, history):
+    """A row's logprobs, in float64, with a full sort."""
+    x = logits.double().clone()
+    for token in set(history):
+        x[token] *= params.repetition_penalty ** (-1 if x[token] > 0 else 1)
+    x = (x - x.max()) / (params.temperature or 1)
+    if params.min_p:
+        x[x < math.log(params.min_p)] = -math.inf
+    if 0 < params.top_k < len(x):
+        x[x < x.topk(params.top_k).values[-1]] = -math.inf
+    if params.top_p < 1:
+        ordered = x.sort(descending=True).values
+        x[x < ordered[(ordered.softmax(0).cumsum(0) < params.top_p).sum()]] = -math.inf
+    return x.log_softmax(0)
 
 
 def uniforms(counters):
