@@ -84,7 +84,7 @@ class CudaSampling:
     ) -> None:
         rows, vocab_size = logits.shape
         edits = edits_of(settings)
-        table = _options(settings, uniforms, edits, vocab_size)
+        table = _table(settings, uniforms, edits, vocab_size)
         new_rows, new_bits = _place_penalties(table, edits, seen)
         truncated, self._masked = _place_keys(table, settings, vocab_size)
         self._top_counts = [each.top_logprobs for each in settings]
@@ -93,7 +93,7 @@ class CudaSampling:
         parts = [table.view(np.int32), new_rows, new_bits, *groups.values()]
         flat = [np.asarray(part, np.int32).ravel() for part in parts]
         uploaded = to_device(np.concatenate(flat), logits.device).split([len(f) for f in flat])
-        options = uploaded[0].view(torch.float32).view(table.shape)
+        on_device = uploaded[0].view(torch.float32).view(table.shape)
         if new_rows:
             seen.bits[uploaded[1]] = uploaded[2].view(len(new_rows), -1)
 
@@ -106,12 +106,12 @@ class CudaSampling:
         self.token_ids = logits.new_empty(rows, dtype=torch.int64)
         """On the device, for the next step to read."""
         grid = rows, math.ceil(blocks / kernels.BLOCKS_PER_PROGRAM.value)
-        kernels.summarise[grid](logits, options, seen.bits, summaries, **sizes)
-        kernels.sample[rows,](logits, options, summaries, keys, self.token_ids, results, **sizes)
+        kernels.summarise[grid](logits, on_device, seen.bits, summaries, **sizes)
+        kernels.sample[rows,](logits, on_device, summaries, keys, self.token_ids, results, **sizes)
 
         self._on_host = to_host(self.token_ids), to_host(results)
         self._tops = [
-            TopRows(names, *_most_likely(logits, options, results, where, count))
+            TopRows(names, *_most_likely(logits, on_device, results, where, count))
             for (count, names), where in zip(groups.items(), uploaded[3:], strict=True)
         ]
         if self._masked:
@@ -139,7 +139,7 @@ class CudaSampling:
         }
 
 
-def _options(
+def _table(
     settings: Sequence[SampleSettings],
     uniforms: NDArray[np.float32],
     edits: LogitEdits,
@@ -147,7 +147,7 @@ def _options(
 ) -> NDArray[np.float32]:
     temperature, min_p, top_k, top_p = np.array(list(map(_PARAMS, settings)), float).T
     greedy = temperature == 0
-    table = np.full((len(settings), kernels.OPTIONS.value), -1, np.float32)
+    table = np.full((len(settings), kernels.COLUMNS.value), -1, np.float32)
     table[:, kernels.TEMPERATURE.value] = bounded(temperature + greedy)
     table[:, kernels.GREEDY.value] = greedy
     table[:, kernels.BLOCK_UNIFORM.value] = uniforms[:, 0] * ~greedy
@@ -195,16 +195,16 @@ def _place_keys(
 
 def _most_likely(
     logits: torch.Tensor,
-    options: torch.Tensor,
+    table: torch.Tensor,
     results: torch.Tensor,
     rows: torch.Tensor,
     count: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Token ids and logprobs, rounded as the kernel rounds a sampled token's."""
     if len(rows) < len(logits):
-        logits, options, results = (t.index_select(0, rows) for t in (logits, options, results))
+        logits, table, results = (t.index_select(0, rows) for t in (logits, table, results))
     best, token_ids = logits.topk(count)
-    peak, temperature = results[:, kernels.PEAK.value], options[:, kernels.TEMPERATURE.value]
+    peak, temperature = results[:, kernels.PEAK.value], table[:, kernels.TEMPERATURE.value]
     scores = (best - peak[:, None]) / temperature[:, None]
     scores.masked_fill_(-scores > results[:, kernels.LAST_GAP.value, None], -math.inf)
     return token_ids, scores - results[:, kernels.LOG_TOTAL.value, None]

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from rollout_grpc.sampling import logits as portable
 
-# The columns of `options`, which has one row of float32 for each row of logits.
+# The columns of `table`, which has one row of float32 for each row of logits.
 TEMPERATURE = tl.constexpr(0)
 GREEDY = tl.constexpr(1)
 BLOCK_UNIFORM = tl.constexpr(2)
@@ -27,7 +27,7 @@ KEYS_ROW = tl.constexpr(9)
 SEEN_ROW = tl.constexpr(10)
 NEWLY_SEEN = tl.constexpr(11)
 FORCED = tl.constexpr(12)
-OPTIONS = tl.constexpr(13)
+COLUMNS = tl.constexpr(13)
 
 # The columns of `results`.
 LOGPROB = tl.constexpr(0)
@@ -50,7 +50,7 @@ _INF = tl.constexpr(float("inf"))
 @triton.jit
 def summarise(
     logits: tl.tensor,
-    options: tl.tensor,
+    table: tl.tensor,
     seen: tl.tensor,
     summaries: tl.tensor,
     VOCAB: tl.constexpr,
@@ -62,28 +62,28 @@ def summarise(
     """
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
-    options += row * OPTIONS
+    table += row * COLUMNS
     summaries += row * 2 * BLOCKS
     blocks = tl.program_id(1) * BLOCKS_PER_PROGRAM + tl.arange(0, BLOCKS_PER_PROGRAM)
     ids = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     scores = tl.load(logits + ids, ids < VOCAB, -_INF)
 
-    seen_row = tl.load(options + SEEN_ROW).to(tl.int64)
+    seen_row = tl.load(table + SEEN_ROW).to(tl.int64)
     if seen_row >= 0:
         seen += seen_row * ((VOCAB + 31) // 32)
-        newest = tl.load(options + NEWLY_SEEN).to(tl.int32)
+        newest = tl.load(table + NEWLY_SEEN).to(tl.int32)
         if tl.program_id(1) == 0:  # For later steps. In this one, it may be read before or after.
             tl.atomic_or(seen + (newest >> 5), 1 << (newest & 31), sem="relaxed")
         words = tl.load(seen + (ids >> 5), ids < VOCAB, 0)
         is_seen = (((words >> (ids & 31)) & 1) != 0) | (ids == newest)
-        penalty = tl.load(options + PENALTY)
+        penalty = tl.load(table + PENALTY)
         penalised = tl.where(scores > 0, tl.div_rn(scores, penalty), scores * penalty)
         scores = tl.where(is_seen, penalised, scores)
         tl.store(logits + ids, scores, is_seen)
 
     peaks = tl.max(scores, 1)
     finite_peaks = tl.where(peaks == -_INF, 0.0, peaks)
-    gaps = _gap(scores, finite_peaks[:, None], tl.load(options + TEMPERATURE))
+    gaps = _gap(scores, finite_peaks[:, None], tl.load(table + TEMPERATURE))
     tl.store(summaries + blocks, peaks, blocks * BLOCK < VOCAB)
     tl.store(summaries + BLOCKS + blocks, tl.sum(tl.exp(-gaps), 1), blocks * BLOCK < VOCAB)
 
@@ -91,7 +91,7 @@ def summarise(
 @triton.jit
 def sample(
     logits: tl.tensor,
-    options: tl.tensor,
+    table: tl.tensor,
     summaries: tl.tensor,
     keys: tl.tensor,
     token_ids: tl.tensor,
@@ -102,11 +102,11 @@ def sample(
     """Picks each row's token. A row that wants its mask leaves its survivors first in `keys`."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
-    options += row * OPTIONS
+    table += row * COLUMNS
     summaries += row * 2 * BLOCKS
     results += row * RESULTS
-    temperature = tl.load(options + TEMPERATURE)
-    keys_row = tl.load(options + KEYS_ROW).to(tl.int64)
+    temperature = tl.load(table + TEMPERATURE)
+    keys_row = tl.load(table + KEYS_ROW).to(tl.int64)
 
     blocks = tl.arange(0, BLOCKS)
     peaks = tl.load(summaries + blocks, blocks * BLOCK < VOCAB, -_INF)
@@ -116,24 +116,24 @@ def sample(
     total = tl.sum(masses, 0)
     last_gap = tl.full((), _INF, tl.float32)
     survivors = tl.full((), 0, tl.float32)
-    token = tl.load(options + FORCED).to(tl.int32)
+    token = tl.load(table + FORCED).to(tl.int32)
 
     # The total of a row that is no distribution is NaN. Such a row is not searched.
     if (keys_row >= 0) & (total > 0):
         keys += keys_row * VOCAB
-        count, last_gap = _truncate(logits, options, keys, peak, block_gaps, VOCAB, BLOCKS)
+        count, last_gap = _truncate(logits, table, keys, peak, block_gaps, VOCAB, BLOCKS)
         survivors, total = _measure(keys, count, _key(0.0, 0), _last_key(last_gap))
-        token = _pick_by_rank(options, keys, count, _last_key(last_gap), survivors, total)
-        if tl.load(options + WANTS_MASK) != 0:
+        token = _pick_by_rank(table, keys, count, _last_key(last_gap), survivors, total)
+        if tl.load(table + WANTS_MASK) != 0:
             _collect(logits, keys, peak, temperature, last_gap, last_gap, VOCAB)
     elif token < 0:
-        greedy = tl.load(options + GREEDY) != 0  # Its uniforms are 0.
+        greedy = tl.load(table + GREEDY) != 0  # Its uniforms are 0.
         masses = tl.where(greedy, (block_gaps == 0).to(tl.float32), masses)
-        first = _invert(masses, tl.load(options + BLOCK_UNIFORM) * total) * BLOCK
+        first = _invert(masses, tl.load(table + BLOCK_UNIFORM) * total) * BLOCK
         ids = first + tl.arange(0, BLOCK)
         gaps = _gap(tl.load(logits + ids, ids < VOCAB, -_INF), peak, temperature)
         weights = tl.where(greedy, (gaps == 0).to(tl.float32), tl.exp(-gaps))
-        token = first + _invert(weights, tl.load(options + TOKEN_UNIFORM) * tl.sum(weights, 0))
+        token = first + _invert(weights, tl.load(table + TOKEN_UNIFORM) * tl.sum(weights, 0))
 
     log_total = tl.log(total)
     tl.store(token_ids + row, token)
@@ -147,7 +147,7 @@ def sample(
 @triton.jit
 def _truncate(
     logits: tl.tensor,
-    options: tl.tensor,
+    table: tl.tensor,
     keys: tl.tensor,
     peak: tl.tensor,
     block_gaps: tl.tensor,
@@ -155,9 +155,9 @@ def _truncate(
     BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Lists the tokens that may survive. Gives their count, and the largest gap that does."""
-    top_k = tl.load(options + TOP_K)
-    top_p = tl.load(options + TOP_P)
-    last_gap = tl.load(options + MAX_GAP)
+    top_k = tl.load(table + TOP_K)
+    top_p = tl.load(table + TOP_P)
+    last_gap = tl.load(table + MAX_GAP)
     first = _key(0.0, 0)
     block_count: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
 
@@ -173,7 +173,7 @@ def _truncate(
         bound = _gap_of(_search(keys, block_count, first, _last_key(bound), top_k - 1, False))
         listed, _ = _measure(keys, block_count, first, _last_key(bound))
         bound = tl.where(listed < top_k, last_gap, bound)
-    temperature = tl.load(options + TEMPERATURE)
+    temperature = tl.load(table + TEMPERATURE)
     count, total = _collect(logits, keys, peak, temperature, bound, last_gap, VOCAB)
 
     if top_k > 0:
@@ -187,7 +187,7 @@ def _truncate(
 
 @triton.jit
 def _pick_by_rank(
-    options: tl.tensor,
+    table: tl.tensor,
     keys: tl.tensor,
     count: tl.tensor,
     last: tl.tensor,
@@ -197,12 +197,12 @@ def _pick_by_rank(
     """As the portable sampler does: a block of the survivors in order, and then a token in it."""
     first = _key(0.0, 0)
     if survivors > BLOCK:
-        inside = _search(keys, count, first, last, tl.load(options + BLOCK_UNIFORM) * mass, True)
+        inside = _search(keys, count, first, last, tl.load(table + BLOCK_UNIFORM) * mass, True)
         rank, _ = _measure(keys, count, first, inside - 1)
         first = _search(keys, count, first, inside, tl.floor(rank * (1 / BLOCK)) * BLOCK, False)
         last = _search(keys, count, first, last, tl.full((), BLOCK - 1, tl.float32), False)
         _, mass = _measure(keys, count, first, last)
-    target = tl.load(options + TOKEN_UNIFORM) * mass
+    target = tl.load(table + TOKEN_UNIFORM) * mass
     return _search(keys, count, first, last, target, True).to(tl.int32)
 
 
