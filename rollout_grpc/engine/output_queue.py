@@ -18,6 +18,8 @@ PIECE_NUMBERS = CAPACITY // 8
 PIECES_PER_SECOND = 1000
 """Streamed by one engine. Sending more would take the interpreter from the engine's thread."""
 _BURST_SECONDS = 0.1
+MAX_WAIT_SECONDS = 1.0
+"""First and last pieces do not wait, so a flood of short samples could book turns without end."""
 
 
 class Pacer:
@@ -28,8 +30,9 @@ class Pacer:
 
     def book(self) -> float:
         """Counts a piece. Gives the time, by the monotonic clock, when its call may have more."""
-        earliest = time.monotonic() - _BURST_SECONDS
-        self._booked_until = max(self._booked_until, earliest) + 1 / PIECES_PER_SECOND
+        now = time.monotonic()
+        turn = max(self._booked_until, now - _BURST_SECONDS) + 1 / PIECES_PER_SECOND
+        self._booked_until = min(turn, now + MAX_WAIT_SECONDS)
         return self._booked_until
 
 

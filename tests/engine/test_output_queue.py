@@ -5,7 +5,7 @@ import pytest
 
 from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.core.generation import GenerateRequest, SamplingParams
-from rollout_grpc.engine.output_queue import CAPACITY, OutputQueue, Pacer
+from rollout_grpc.engine.output_queue import CAPACITY, MAX_WAIT_SECONDS, OutputQueue, Pacer
 from rollout_grpc.engine.outputs import ScoreOutput
 from tests.support.engines import Reader
 
@@ -74,11 +74,16 @@ def test_a_stream_that_fails_gets_its_tokens_before_the_error(engine):
     asyncio.run(check())
 
 
+def test_a_flood_of_pieces_delays_later_streams_by_a_bounded_time():
+    pacer = Pacer()
+    turns = [pacer.book() - time.monotonic() for _ in range(20_000)]
+    assert MAX_WAIT_SECONDS / 2 < max(turns) <= MAX_WAIT_SECONDS
+
+
 def test_under_load_a_stream_waits_its_turn_but_its_first_and_last_pieces_do_not(engine):
     async def check():
         pacer = Pacer()
-        while pacer.book() < time.monotonic() + 100:
-            pass
+        pacer.book = lambda: time.monotonic() + 100
         reader = Reader(engine, STREAM, pacer)
         engine.step()
         assert len((await reader.queue.receive()).token_ids) == 1
