@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Compiling only the modules that get imported, when they are, halves the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench gpu-check families soak stubs setup pins test-floor grpcurl
+.PHONY: test lint format demo bench gpu-bundle gpu-check families soak stubs setup pins test-floor grpcurl
 
 test: lint grpcurl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -35,16 +35,10 @@ demo: setup
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# It installs and downloads nothing: it needs a Python with our dependencies, pytest and CUDA torch.
-gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/clients
-gpu-check: export HF_HUB_OFFLINE := 1
-gpu-check: export PATH := $(USER_PATH)
-gpu-check:
-	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "This torch sees no GPU. Name another, as in: make gpu-check PYTHON=...")'
-	$(PYTHON) -m pytest $(GPU_TESTS)
-	$(PYTHON) -m benchmarks --device cuda --random-weights --no-chart --against ceiling generate batching
-
-GPU_TESTS := $(addprefix tests/engine/test_,parity.py scoring.py commits.py)
+# These two need no .venv. See docs/gpu.md.
+gpu-bundle gpu-check: export PATH := $(USER_PATH)
+gpu-bundle gpu-check:
+	@PYTHON='$(PYTHON)' scripts/$@.sh
 
 families: setup
 	$(BIN)/python -m tests.families

@@ -6,7 +6,7 @@ import os
 from benchmarks.contenders.base import Contender, Setup
 from benchmarks.workloads import SCORE_K, SCORE_START, Completion, Job, Tokens
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -19,7 +19,7 @@ _ENVIRONMENT = {
 
 class Vllm(Contender):
     def __init__(self, setup: Setup) -> None:
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(ENVIRONMENT)
         self._vllm = importlib.import_module("vllm")
         self._engine = self._vllm.LLM(
             setup.model,

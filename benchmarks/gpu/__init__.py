@@ -1,0 +1,1 @@
+"""Sampling and weight updates on one GPU, with random weights."""

@@ -1,0 +1,37 @@
+#!/bin/sh
+# Tests and measures the CUDA path within a time limit, most useful results first.
+# It downloads nothing, and leaves the Python's own packages as they are.
+set -eu
+python=${PYTHON:-python3}
+device=${DEVICE:-cuda}
+deadline=$(($(date +%s) + ${TIME_LIMIT:-570}))
+left() { echo $((deadline - $(date +%s))); }
+
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+if [ -d out/gpu-bundle ]; then
+    "$python" -m pip install --quiet --no-index --no-deps --no-compile --target "$site" \
+        out/gpu-bundle/*.whl
+fi
+export PYTHONPATH="$PWD:$PWD/clients:$site${PYTHONPATH:+:$PYTHONPATH}"
+export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 GPU_CHECK_DEVICE="$device"
+unset PYTHONDONTWRITEBYTECODE
+if [ "$device" = cpu ]; then
+    export CUDA_VISIBLE_DEVICES=
+elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "$python sees no GPU. Name another with PYTHON=..., or rehearse with DEVICE=cpu." >&2
+    exit 1
+fi
+
+status=0
+check() {
+    seconds=$1
+    shift
+    timeout "$seconds" "$python" -m pytest -p no:cacheprovider --tb=short --durations=3 "$@" || {
+        [ $? != 124 ] || echo "The tests ran out of time after $seconds s."
+        status=1
+    }
+}
+check $(($(left) * 2 / 5)) --verbose tests/gpu
+"$python" -m benchmarks.gpu --device "$device" --seconds $(($(left) - 10)) || status=1
+exit $status
