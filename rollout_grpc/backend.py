@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Protocol
 
 from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.cuda_driver import Gpu
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
@@ -29,6 +30,10 @@ class OpenUpdate(Protocol):
 
 
 class Weights(Protocol):
+    @property
+    def gpu(self) -> Gpu | None:
+        """The one on which an update's chunks may lie."""
+
     def begin(self, manifest: Manifest) -> contextlib.AbstractAsyncContextManager[OpenUpdate]:
         """Opens the one update that may be under way. Leaving without a commit changes nothing."""
 

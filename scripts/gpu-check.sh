@@ -24,14 +24,10 @@ elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 fi
 
 status=0
-check() {
-    seconds=$1
-    shift
-    timeout "$seconds" "$python" -m pytest -p no:cacheprovider --tb=short --durations=3 "$@" || {
-        [ $? != 124 ] || echo "The tests ran out of time after $seconds s."
-        status=1
-    }
-}
-check $(($(left) * 2 / 5)) --verbose tests/gpu
+seconds=$(($(left) * 2 / 5))
+# An interrupt makes pytest report on the tests that it has run.
+timeout --signal INT --kill-after 10 $seconds "$python" -m pytest -p no:cacheprovider \
+    --verbose --tb=short --durations=5 \
+    tests/gpu/test_parity.py tests/gpu/test_updates.py tests/gpu/test_memory.py || status=1
 "$python" -m benchmarks.gpu --device "$device" --seconds $(($(left) - 10)) || status=1
 exit $status

@@ -4,10 +4,11 @@ import enum
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Self
 
 from rollout_grpc.core.checks import check_count
+from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.limits import MAX_NAME_CHARACTERS
 
@@ -112,6 +113,7 @@ class Chunk:
     """Bytes of the `tensor`-th declared tensor, from `offset` on.
 
     If `delta_span` is not 0, `data` is a delta that stands for so many of the tensor's bytes.
+    Bytes that lie `on_gpu` take the place of `data`, and have neither a checksum nor a span.
     """
 
     tensor: int
@@ -119,6 +121,11 @@ class Chunk:
     data: memoryview
     checksum: int | None = None
     delta_span: int = 0
+    on_gpu: GpuBytes | None = None
+
+    @property
+    def size(self) -> int:
+        return self.on_gpu.size if self.on_gpu else len(self.data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +142,7 @@ class WeightUpdate:
 
     `bytes_received` counts tensor data and deltas, through shared memory too. `stall_seconds` is
     how long generation stood still. `delta_tensors` counts the tensors that had a base to go by.
+    `cuda_ipc` says whether any bytes went straight from GPU to GPU.
     """
 
     policy_version: int
@@ -143,6 +151,13 @@ class WeightUpdate:
     shared_memory: bool = False
     delta_tensors: int = 0
     adapter: str = ""
+    cuda_ipc: bool = False
+
+    def __setstate__(self, state: list[object]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        for index, each in enumerate(fields(self)):
+            value = state[index] if index < len(state) else each.default
+            object.__setattr__(self, each.name, value)
 
 
 @dataclass(frozen=True, slots=True)

@@ -187,6 +187,10 @@ class Engine:
 
         self._commands.offer(apply)
 
+    def check_gpu(self) -> None:
+        """Ends the engine if another thread's failure has cost the process its GPU."""
+        self._commands.offer(raise_if_gpu_lost)
+
     def reset_prefix_cache(self) -> Future[None]:
         return self._call(partial(self._reset, keep_started=True))
 
@@ -206,7 +210,7 @@ class Engine:
         def apply() -> None:
             self._reset()
             self._runner.allocate(1)
-            empty_caches("empty_cache")
+            empty_caches()
             self._has_cache = False
             if level is SleepLevel.WEIGHTS:
                 self.weights_state = WeightsState.FREED

@@ -35,6 +35,8 @@ class WeightUpdates:
             store.write_in_place()
         self._store, self._engine = store, engine
         self._thread = WeightsThread()
+        self._thread.run_later(store.adopt_thread)
+        self.gpu = store.gpu
         self._lock = UpdateLock()
         self._commit_log = CommitLog()
         self._open: _Update | None = None

@@ -114,6 +114,7 @@ class StagedWeights(StagedUpdate):
         self._staging.write(batch.chunks)
 
     def abandon(self) -> None:
+        self._engine.check_gpu()
         if self.overwriting:
             self._engine.refuse(SPOILED)
         self._staging.discard()
@@ -145,6 +146,7 @@ class StagedAdapter(StagedUpdate):
         self._name = adapter.name
 
     def abandon(self) -> None:
+        self._engine.check_gpu()
         self._staging.discard()
 
     def _finish(self) -> None:

@@ -620,6 +620,7 @@ class WeightManifest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     UPDATE_ID_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    WANT_CUDA_IPC_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     """The trainer's label for these weights. Default: the served version plus one. It may repeat
     or go down, as when a run restarts.
@@ -641,6 +642,10 @@ class WeightManifest(_message.Message):
     """The tensors come from a checkpoint. A name that both the state dict and checkpoints use is
     then read as the checkpoint's, and otherwise as the state dict's.
     """
+    want_cuda_ipc: _builtins.bool
+    """With `want_shared_memory`, also asks for a buffer on the server's GPU, laid out as
+    docs/weights.md says. If there is one, the response header `rollout-cuda-ipc` names it.
+    """
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """Batches may declare more."""
@@ -660,10 +665,11 @@ class WeightManifest(_message.Message):
         adapter: Global___AdapterSpec | None = ...,
         update_id: _builtins.str = ...,
         checkpoint: _builtins.bool = ...,
+        want_cuda_ipc: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "policy_version", b"policy_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "checkpoint", b"checkpoint", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "update_id", b"update_id", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "checkpoint", b"checkpoint", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "update_id", b"update_id", "want_cuda_ipc", b"want_cuda_ipc", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__policy_version: _TypeAlias = _typing.Literal["policy_version"]  # noqa: Y015
     _WhichOneofArgType__policy_version: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version"]  # noqa: Y015
@@ -842,6 +848,7 @@ class BatchedChunk(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     DELTA_SPAN_FIELD_NUMBER: _builtins.int
+    ON_GPU_FIELD_NUMBER: _builtins.int
     tensor: _builtins.int
     offset: _builtins.int
     size: _builtins.int
@@ -849,6 +856,10 @@ class BatchedChunk(_message.Message):
     delta_span: _builtins.int
     """If not 0, the bytes are a delta, coded as docs/weights.md says, and stand for so many bytes
     of the tensor.
+    """
+    on_gpu: _builtins.bool
+    """The bytes are not in the payload. They are the next `size` of the slot in the call's GPU
+    buffer that has the batch's `slot` as its number. Such a chunk has no checksum and is no delta.
     """
     def __init__(
         self,
@@ -858,10 +869,11 @@ class BatchedChunk(_message.Message):
         size: _builtins.int = ...,
         checksum: _builtins.int | None = ...,
         delta_span: _builtins.int = ...,
+        on_gpu: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum", "delta_span", b"delta_span", "offset", b"offset", "size", b"size", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checksum", b"_checksum", "checksum", b"checksum", "delta_span", b"delta_span", "offset", b"offset", "on_gpu", b"on_gpu", "size", b"size", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checksum: _TypeAlias = _typing.Literal["checksum"]  # noqa: Y015
     _WhichOneofArgType__checksum: _TypeAlias = _typing.Literal["_checksum", b"_checksum"]  # noqa: Y015
@@ -898,6 +910,7 @@ class StreamWeightsResponse(_message.Message):
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     DELTA_TENSORS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    CUDA_IPC_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     bytes_received: _builtins.int
     stall_seconds: _builtins.float
@@ -908,6 +921,8 @@ class StreamWeightsResponse(_message.Message):
     """How many tensors had a `base_digest`."""
     adapter: _builtins.str
     """The adapter that was replaced, or empty for the model's own weights."""
+    cuda_ipc: _builtins.bool
+    """Whether any bytes came through the GPU buffer."""
     def __init__(
         self,
         *,
@@ -917,10 +932,11 @@ class StreamWeightsResponse(_message.Message):
         shared_memory: _builtins.bool = ...,
         delta_tensors: _builtins.int = ...,
         adapter: _builtins.str = ...,
+        cuda_ipc: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bytes_received", b"bytes_received", "delta_tensors", b"delta_tensors", "policy_version", b"policy_version", "shared_memory", b"shared_memory", "stall_seconds", b"stall_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bytes_received", b"bytes_received", "cuda_ipc", b"cuda_ipc", "delta_tensors", b"delta_tensors", "policy_version", b"policy_version", "shared_memory", b"shared_memory", "stall_seconds", b"stall_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,7 +35,7 @@ class BaseStaging(ABC):
                     f"{len(self._receivers):,} have been declared, counted from 0."
                 )
             self._receivers[chunk.tensor].write(chunk)
-            self.bytes_received += len(chunk.data)
+            self.bytes_received += chunk.size
 
     def discard(self) -> None:
         """Lets go of what was received now. An error's traceback may keep this object for long."""

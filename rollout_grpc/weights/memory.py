@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from rollout_grpc.core.cuda_driver import Gpu
 from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.weights.tensors import bytes_of
 
@@ -22,8 +23,14 @@ Holders = Sequence[torch.Tensor]
 class Memory(ABC):
     """All reading and writing of the tensors' values goes through it. They go by their index."""
 
+    gpu: Gpu | None = None
+    """The one on which chunks may arrive."""
+
     def __init__(self, holders: Sequence[Holders]) -> None:
         self._holders = holders
+
+    def adopt_thread(self) -> None:  # noqa: B027
+        """Call it first on the thread that stages."""
 
     def served(self, index: int) -> torch.Tensor:
         return self._holders[index][0].detach()
@@ -57,6 +64,12 @@ class Memory(ABC):
     def restore(self) -> None:  # noqa: B027
         """Makes the served tensors writable after `release_all`."""
 
+    def _replace(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        for group in self._holders:
+            changed = change(group[0].detach())
+            for holder in group:
+                holder.data = changed
+
 
 class HostMemory(Memory):
     """Two arenas with one layout. Each tensor is served from one and staged in the other."""
@@ -65,14 +78,14 @@ class HostMemory(Memory):
         super().__init__(holders)
         sizes = (-(-group[0].nbytes // _ALIGNMENT) * _ALIGNMENT for group in holders)
         self._starts = [0, *itertools.accumulate(sizes)]
-        self._arenas = [_anonymous_memory(self._starts[-1]) for _ in range(2)]
+        self._arenas = [anonymous_memory(self._starts[-1]) for _ in range(2)]
         self._views = [self._carve(arena) for arena in self._arenas]
         self._spare_side = [0] * len(holders)
         for index, group in enumerate(holders):
             # One at a time, so that each original is freed before the next is copied.
             bytes_of(self.spare(index))[:] = bytes_of(group[0].detach().contiguous())
             self.swap([index])
-        _trim_heap()
+        trim_heap()
 
     def spare(self, index: int) -> torch.Tensor:
         return self._views[self._spare_side[index]][index]
@@ -100,7 +113,7 @@ class HostMemory(Memory):
         if sys.platform != "win32":
             for arena in self._arenas:
                 arena.madvise(mmap.MADV_DONTNEED)
-        _trim_heap()
+        trim_heap()
 
     def _carve(self, arena: mmap.mmap) -> list[torch.Tensor]:
         whole = torch.frombuffer(arena, dtype=torch.uint8)
@@ -111,7 +124,7 @@ class HostMemory(Memory):
 
 
 class DeviceMemory(Memory):
-    """The served tensors stay on their device, and a swap copies the staged ones over them."""
+    """For a device other than CUDA. A swap copies the staged tensors from the host."""
 
     def __init__(self, holders: Sequence[Holders]) -> None:
         super().__init__(holders)
@@ -122,30 +135,25 @@ class DeviceMemory(Memory):
     def spare(self, index: int) -> torch.Tensor:
         if index not in self._spares:
             like = self._holders[index][0]
-            self._spares[index] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+            self._spares[index] = torch.empty(like.shape, dtype=like.dtype)
         return self._spares[index]
 
     def prepare_swap(self, indices: Sequence[int]) -> None:
         self.restore()
 
     def swap(self, indices: Sequence[int]) -> None:
-        served = [self.served(index) for index in indices]
-        for index, tensor in zip(indices, served, strict=True):
-            tensor.copy_(self.spare(index), non_blocking=tensor.is_cuda)
-        # The next update may write to the spares as soon as this one is answered.
-        for gpu in {tensor.device for tensor in served if tensor.is_cuda}:
-            torch.cuda.synchronize(gpu)
+        for index in indices:
+            self.served(index).copy_(self.spare(index))
 
     def release_spares(self) -> None:
         self._spares.clear()
-        empty_caches("empty_host_cache")
 
     def release_all(self) -> None:
         self._replace(lambda tensor: tensor.new_zeros(()).expand(tensor.shape))
         self._released = True
         self.release_spares()
-        empty_caches("empty_cache")
-        _trim_heap()
+        empty_caches()
+        trim_heap()
 
     def restore(self) -> None:
         if self._released:
@@ -153,23 +161,20 @@ class DeviceMemory(Memory):
                 self._replace(lambda tensor: tensor.new_empty(tensor.shape))
             self._released = False
 
-    def _replace(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        for group in self._holders:
-            changed = change(group[0].detach())
-            for holder in group:
-                holder.data = changed
-
 
 class InPlaceMemory(Memory):
     """Each tensor is its own spare, so nothing may read the model during an update."""
 
     def __init__(self, holders: Sequence[Holders], memory: Memory) -> None:
         super().__init__(holders)
-        self._memory = memory
+        self._memory, self.gpu = memory, memory.gpu
+
+    def adopt_thread(self) -> None:
+        self._memory.adopt_thread()
 
     def spare(self, index: int) -> torch.Tensor:
         self._memory.restore()
-        return self.served(index)
+        return self._memory.served(index)
 
     def swap(self, indices: Sequence[int]) -> None:
         pass
@@ -179,11 +184,6 @@ class InPlaceMemory(Memory):
 
     def release_all(self) -> None:
         self._memory.release_all()
-
-
-def memory_for(holders: Sequence[Holders]) -> Memory:
-    on_host = all(group[0].is_cpu for group in holders)
-    return HostMemory(holders) if on_host else DeviceMemory(holders)
 
 
 @contextlib.contextmanager
@@ -197,23 +197,20 @@ def room_for(what: str) -> Iterator[None]:
         ) from None
 
 
-def empty_caches(function: str) -> None:
-    """Torch keeps freed memory for itself. Where the function lives depends on its version."""
+def empty_caches() -> None:
+    """Torch keeps freed memory for itself."""
     for device in (torch.cuda, torch.mps):
         if device.is_available():
-            for home in (device, torch.accelerator):
-                if empty := getattr(home, function, None):
-                    empty()
-                    break
+            device.empty_cache()
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """glibc would keep a good part of what the original tensors took."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
-def _anonymous_memory(size: int) -> mmap.mmap:
+def anonymous_memory(size: int) -> mmap.mmap:
     """Costs nothing until it is written."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size)

@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from rollout_grpc.core.catalog import quoted
+from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.deltas import apply_delta
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError
 from rollout_grpc.core.weights import MAX_DELTA_SPAN, Chunk, TensorSpec
@@ -28,9 +29,11 @@ class Receiver:
         self._check(chunk)
         if chunk.delta_span:
             self._take_delta(chunk)
+        elif chunk.on_gpu:
+            self._take_from_gpu(chunk.on_gpu)
         else:
             self._take_bytes(chunk.data)
-        self._received += chunk.delta_span or len(chunk.data)
+        self._received += chunk.delta_span or chunk.size
 
     def check_complete(self) -> None:
         if self._received < self._size:
@@ -45,7 +48,7 @@ class Receiver:
                 f"A chunk of {self._name} starts at byte {chunk.offset:,}, but the next byte is "
                 f"{self._received:,}. Send a tensor's chunks in order, without gaps."
             )
-        end = chunk.offset + (chunk.delta_span or len(chunk.data))
+        end = chunk.offset + (chunk.delta_span or chunk.size)
         if end > self._size:
             raise InvalidRequestError(
                 f"A chunk of {self._name} ends at byte {end:,}, but its shape and dtype make "
@@ -77,6 +80,11 @@ class Receiver:
         self._split_value = bytes(data[whole:])
         if whole:
             self._take_values(self._received // itemsize, np.frombuffer(data[:whole], np.uint8))
+
+    def _take_from_gpu(self, source: GpuBytes) -> None:
+        data = np.empty(source.size, np.uint8)
+        _read(source, data.ctypes.data)
+        self._take_bytes(data.data)
 
     def _take_values(self, start: int, data: Bytes) -> None:
         """`data` holds whole values, from the `start`-th on."""
@@ -127,18 +135,36 @@ class StagingReceiver(Receiver):
     def _take_values(self, start: int, data: Bytes) -> None:
         if self._dtype != torch_dtype(self.spec.dtype):
             data = bytes_of(self._cast(data, self._dtype))
-        if self._spare is None:
-            self._spare = self._get_spare()
-            self._host_bytes = bytes_of(self._spare) if self._spare.is_cpu else None
+        spare = self._held_spare()
         if self._host_bytes is None:
             staged = data.copy()
             values = torch.from_numpy(staged).view(self._dtype)
-            self._spare.view(-1)[start : start + len(values)].copy_(values)
+            spare.view(-1)[start : start + len(values)].copy_(values)
         else:
             offset = start * self._dtype.itemsize
             staged = self._host_bytes[offset : offset + len(data)]
             staged[:] = data
-        self._check_finite(staged)
+        self._require_finite(all_finite(staged, self._dtype))
+
+    def _take_from_gpu(self, source: GpuBytes) -> None:
+        (start, before), (count, beyond) = (
+            divmod(size, self._dtype.itemsize) for size in (self._received, source.size)
+        )
+        if self._dtype != torch_dtype(self.spec.dtype) or before or beyond or not count:
+            super()._take_from_gpu(source)
+            return
+        staged = self._held_spare().view(-1)[start : start + count]
+        _read(source, staged.data_ptr())
+        if staged.is_cpu:
+            self._require_finite(all_finite(bytes_of(staged), self._dtype))
+        else:  # The extremes are NaN if any value is.
+            self._require_finite(all(map(math.isfinite, torch.stack(staged.aminmax()).tolist())))
+
+    def _held_spare(self) -> torch.Tensor:
+        if self._spare is None:
+            self._spare = self._get_spare()
+            self._host_bytes = bytes_of(self._spare) if self._spare.is_cpu else None
+        return self._spare
 
     def _take_delta(self, chunk: Chunk) -> None:
         if self._base is None:
@@ -155,8 +181,8 @@ class StagingReceiver(Receiver):
             ) from None
         self._take_values(start, data)
 
-    def _check_finite(self, staged: Bytes) -> None:
-        if not all_finite(staged, self._dtype):
+    def _require_finite(self, finite: bool) -> None:
+        if not finite:
             raise InvalidRequestError(
                 f"{self._name} is not finite: it holds NaN, infinity, or a value beyond "
                 f"{wire_dtype(self._dtype)}'s largest, {torch.finfo(self._dtype).max:.6g}. "
@@ -174,3 +200,7 @@ class TiedReceiver(Receiver):
 
     def _take_values(self, start: int, data: Bytes) -> None:
         self.digest.update(bytes_of(self._cast(data, self._dtype)).data)
+
+
+def _read(source: GpuBytes, address: int) -> None:
+    source.read_into(address, torch.cuda.current_stream(source.gpu.index).cuda_stream)

@@ -10,11 +10,19 @@ import xxhash
 from rollout_grpc.core.catalog import Catalog
 from rollout_grpc.core.weights import ServedTensor, ServedWeights
 from rollout_grpc.weights.conversions import Conversion, find_conversions
-from rollout_grpc.weights.memory import Holders, InPlaceMemory, Memory, memory_for
+from rollout_grpc.weights.cuda_memory import CudaMemory
+from rollout_grpc.weights.memory import DeviceMemory, Holders, HostMemory, InPlaceMemory, Memory
 from rollout_grpc.weights.names import Aliases, obsolete_patterns, tied_groups
 from rollout_grpc.weights.tensors import bytes_of, torch_dtype, wire_dtype
 
 _DIGEST_STEP = 1 << 24
+
+
+def memory_for(holders: Sequence[Holders]) -> Memory:
+    if all(group[0].is_cpu for group in holders):
+        return HostMemory(holders)
+    on_gpu = all(group[0].is_cuda for group in holders)
+    return CudaMemory(holders) if on_gpu else DeviceMemory(holders)
 
 
 class WeightStore:
@@ -50,6 +58,11 @@ class WeightStore:
         self._index = {name: index for index, group in enumerate(groups) for name in group}
         self._digests: dict[str, str] = {}
         self._memory = memory(self._holders)
+        self.gpu = self._memory.gpu
+
+    def adopt_thread(self) -> None:
+        """Call it first on the thread that stages."""
+        self._memory.adopt_thread()
 
     def write_in_place(self) -> None:
         """From now on, each tensor is its own spare."""
@@ -58,7 +71,7 @@ class WeightStore:
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights, and so of the host memory that staging will take."""
+        """The size of the weights, and so of the memory that staging will take."""
         return sum(group[0].numel() * group[0].itemsize for group in self._holders)
 
     def catalog(self, *, checkpoint_first: bool = False) -> Catalog:

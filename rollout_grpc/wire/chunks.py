@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
 
+from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import Batch, Chunk
 from rollout_grpc.v1 import rollout_pb2 as pb
@@ -50,15 +51,21 @@ def chunk_from_message(message: pb.WeightChunk) -> Chunk:
     return Chunk(message.tensor, message.offset, memoryview(message.data), _checksum(message))
 
 
-def batch_from_message(message: pb.WeightBatch, payload: memoryview) -> Batch:
+def batch_from_message(
+    message: pb.WeightBatch, payload: memoryview, gpu_slot: GpuBytes | None = None
+) -> Batch:
     if (entries := len(message.tensors) + len(message.chunks)) > MAX_BATCH_ENTRIES:
         raise InvalidRequestError(
             f"A batch has {entries:,} tensors and chunks, but may have {MAX_BATCH_ENTRIES:,}. "
             "Split it."
         )
     chunks = []
-    end = 0
+    end = gpu_end = 0
     for chunk in message.chunks:
+        if chunk.on_gpu:
+            chunks.append(_gpu_chunk(chunk, gpu_slot, gpu_end))
+            gpu_end += chunk.size
+            continue
         data = payload[end : end + chunk.size]
         chunks.append(Chunk(chunk.tensor, chunk.offset, data, _checksum(chunk), chunk.delta_span))
         end += chunk.size
@@ -67,6 +74,18 @@ def batch_from_message(message: pb.WeightBatch, payload: memoryview) -> Batch:
             f"A batch's chunks have {end:,} bytes in all, but its payload has {len(payload):,}."
         )
     return Batch(tuple(map(spec_from_message, message.tensors)), tuple(chunks))
+
+
+def _gpu_chunk(chunk: pb.BatchedChunk, slot: GpuBytes | None, start: int) -> Chunk:
+    if slot is None:
+        raise InvalidRequestError("A chunk is on_gpu, but its batch names no slot of a GPU buffer.")
+    if chunk.delta_span or chunk.HasField("checksum"):
+        raise InvalidRequestError("A chunk that is on_gpu may have no checksum and no delta_span.")
+    if (end := start + chunk.size) > slot.size:
+        raise InvalidRequestError(
+            f"A batch's chunks have {end:,} bytes or more on_gpu, but a slot has {slot.size:,}."
+        )
+    return Chunk(chunk.tensor, chunk.offset, memoryview(b""), on_gpu=slot.part(start, chunk.size))
 
 
 def _checksum(chunk: pb.WeightChunk | pb.BatchedChunk) -> int | None:

@@ -3,11 +3,14 @@
 from typing import Protocol
 
 import numpy as np
+import torch
 import xxhash
 
 from rollout_client.weights.calls import UpdateCall
+from rollout_client.weights.cuda_ipc import GpuOutlet
 from rollout_grpc.core.weights import TensorSpec
 from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire import cuda_ipc
 from rollout_grpc.wire.chunks import MAX_BATCH_ENTRIES, serialize_batch
 from rollout_grpc.wire.shared_memory import SLOT_BYTES, SLOTS, Ring
 from rollout_grpc.wire.weights import spec_to_message
@@ -39,7 +42,8 @@ class InlineOutlet:
 class RingOutlet:
     capacity = SLOT_BYTES
 
-    def __init__(self, call: UpdateCall, ring: Ring) -> None:
+    def __init__(self, call: UpdateCall, ring: Ring, gpu: GpuOutlet) -> None:
+        self.gpu = gpu
         self._call = call
         self._ring = ring
         self._slot = 0
@@ -47,8 +51,12 @@ class RingOutlet:
     def write(self, at: int, data: memoryview) -> None:
         _copy(data, self._ring.slot(self._slot)[at:])
 
+    def write_on_gpu(self, at: int, values: torch.Tensor) -> None:
+        self.gpu.write(self._slot, at, values)
+
     def send(self, batch: pb.WeightBatch, size: int) -> None:
         batch.slot = self._slot
+        self.gpu.wait()
         self._ring.mark_full(self._slot)
         self._call.send(pb.StreamWeightsRequest(batch=batch).SerializeToString())
         self._slot = (self._slot + 1) % SLOTS
@@ -62,6 +70,7 @@ class BatchWriter:
         self._outlet = outlet
         self._batch = pb.WeightBatch()
         self._size = 0
+        self._gpu_size = 0
         self._span = 0
         self._tensor = -1
         self._offset = 0
@@ -88,10 +97,31 @@ class BatchWriter:
         self._span += span
         self._offset += span
 
+    def takes_on_gpu(self, tensor: torch.Tensor) -> bool:
+        return isinstance(self._outlet, RingOutlet) and self._outlet.gpu.takes(tensor)
+
+    def write_on_gpu(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        """All of a tensor that it `takes_on_gpu`."""
+        assert isinstance(self._outlet, RingOutlet)
+        values = tensor.detach().contiguous().view(-1)
+        while len(values):
+            self._make_room(0)
+            count = (cuda_ipc.SLOT_BYTES - self._gpu_size) // dtype.itemsize
+            if not count:
+                self.flush()
+                continue
+            piece, values = values[:count].to(dtype), values[count:]
+            self._batch.chunks.add(
+                tensor=self._tensor, offset=self._offset, size=piece.nbytes, on_gpu=True
+            )
+            self._outlet.write_on_gpu(self._gpu_size, piece)
+            self._gpu_size += piece.nbytes
+            self._offset += piece.nbytes
+
     def flush(self) -> None:
         self._outlet.send(self._batch, self._size)
         self._batch = pb.WeightBatch()
-        self._size = self._span = 0
+        self._size = self._gpu_size = self._span = 0
 
     def _make_room(self, span: int) -> None:
         # A delta counts as the bytes that it stands for, so that the server is not kept waiting.

@@ -14,6 +14,7 @@ from rollout_client.weights.cancellation import Cancellation
 from rollout_grpc.core.errors import ServerError
 from rollout_grpc.core.weights import ServedWeights, WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire import cuda_ipc
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER
 from rollout_grpc.wire.weights import served_weights_from_messages, update_from_message
 
@@ -59,7 +60,7 @@ class UpdateCall:
         method = connection.channel.stream_unary(_METHOD, None, pb.StreamWeightsResponse.FromString)
         self._call = method.future(self._requests(), seconds, connection.metadata)
         self._call.add_done_callback(self._wake_both_ends)
-        self.ring_name = ""
+        self.ring_name = self.gpu_offer = ""
         self.commit_sent = False
 
     @classmethod
@@ -110,6 +111,7 @@ class UpdateCall:
             self._queue.put(None)
             self._result_or_rpc_error()
         self.ring_name = str(headers.get(RESPONSE_HEADER, ""))
+        self.gpu_offer = str(headers.get(cuda_ipc.RESPONSE_HEADER, ""))
 
     def _requests(self) -> Iterator[bytes]:
         while (message := self._queue.get()) is not None:

@@ -45,8 +45,11 @@ def push_weights(
 ) -> WeightUpdate:
     """Returns once the weights are being served. `source` is read once, on the calling thread."""
     # These import torch, which a client that only samples never needs.
+    import torch
+
     from rollout_client.weights.bases import Bases
     from rollout_client.weights.batches import BatchWriter, InlineOutlet, RingOutlet
+    from rollout_client.weights.cuda_ipc import GpuOutlet
     from rollout_client.weights.sending import send_factors, send_tensors
     from rollout_client.weights.sources import Source
 
@@ -66,6 +69,8 @@ def push_weights(
         )
     )
     manifest.want_shared_memory = shared_memory is not False
+    # An adapter is too small to gain by it, and deltas are found on the host.
+    manifest.want_cuda_ipc = torch.cuda.is_initialized() and not (form.adapter or delta)
     cancellation = cancellation or Cancellation()
     attempts = Attempts(connection, timeout, "opening a weight update")
     describe = bind(describe_weights, connection, attempts, cancellation)
@@ -89,14 +94,15 @@ def push_weights(
             lambda: describe(checkpoint=True).checkpoint_tensors,
             checkpoint_first=manifest.checkpoint and not form.adapter,
         )
-        writer = BatchWriter(RingOutlet(call, ring) if ring else InlineOutlet(call))
-        if form.adapter:
-            send_factors(writer, tensors, catalog)
-        elif delta or (may_use_deltas and bases.pay_for(served)):
-            send_tensors(writer, tensors, catalog, bases)
-        else:
-            bases.clear()
-            send_tensors(writer, tensors, catalog, None)
+        with contextlib.closing(GpuOutlet(call.gpu_offer)) as gpu:
+            writer = BatchWriter(RingOutlet(call, ring, gpu) if ring else InlineOutlet(call))
+            if form.adapter:
+                send_factors(writer, tensors, catalog)
+            elif delta or (may_use_deltas and bases.pay_for(served)):
+                send_tensors(writer, tensors, catalog, bases)
+            else:
+                bases.clear()
+                send_tensors(writer, tensors, catalog, None)
         try:
             update = call.commit()
         except (UnavailableError, DeadlineExceededError) as error:

@@ -41,6 +41,11 @@ def send_factors(writer: BatchWriter, source: Source, catalog: Catalog) -> None:
 def _send_whole(
     writer: BatchWriter, reader: ChunkReader, name: str, tensor: torch.Tensor, served: DType
 ) -> None:
+    if writer.takes_on_gpu(tensor):
+        # In the served dtype even if that is wider, since the server casts on the host.
+        writer.declare(TensorSpec(name, served, tuple(tensor.shape)))
+        writer.write_on_gpu(tensor, getattr(torch, served.value))
+        return
     own = dtype_of(tensor)
     dtype = own if own.itemsize < served.itemsize else served
     writer.declare(TensorSpec(name, dtype, tuple(tensor.shape)))

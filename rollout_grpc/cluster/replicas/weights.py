@@ -21,6 +21,8 @@ from rollout_grpc.updates.commit_log import CommitLog, LogEntry, UpdateLock
 class FleetWeights:
     """Implements `Weights`."""
 
+    gpu = None  # An update reaches the replicas through the object store.
+
     def __init__(self, fleet: Fleet, put: PutBucket) -> None:
         self._fleet, self._put = fleet, put
         self._lock, self._commit_log = UpdateLock(), CommitLog()

@@ -12,7 +12,8 @@ from rollout_grpc.cluster.tensor_parallel.driver import RankWorker, in_lockstep,
 from rollout_grpc.cluster.tensor_parallel.group import Group
 from rollout_grpc.cluster.tensor_parallel.layout import Layout
 from rollout_grpc.core.errors import RolloutError, UnavailableError
-from rollout_grpc.weights.memory import Holders, Memory, memory_for
+from rollout_grpc.weights.memory import Holders, Memory
+from rollout_grpc.weights.store import memory_for
 from rollout_grpc.weights.tensors import Bytes, bytes_of
 
 Arguments = TypeVarTuple("Arguments")
@@ -58,6 +59,15 @@ class Shards:
     def read(self, index: int, staged: bool) -> Bytes:
         return bytes_of((self.memory.staged if staged else self.memory.served)(index).cpu())
 
+    @contextlib.contextmanager
+    def staging(self, index: int) -> Iterator[Bytes]:
+        """Host memory, whose bytes become the spare's."""
+        spare = self.memory.spare(index)
+        on_host = spare if spare.is_cpu else torch.empty(spare.shape, dtype=spare.dtype)
+        yield bytes_of(on_host)
+        if on_host is not spare:
+            spare.copy_(on_host)
+
     def prepare_swap(self, indices: Sequence[int]) -> None:
         self.memory.prepare_swap(indices)
         self._prepared = indices
@@ -77,11 +87,13 @@ class Shards:
 
     def serve(self, channel: Channel) -> None:
         """Answers `ShardedMemory`, for ever."""
+        self.memory.adopt_thread()
         while True:
             message: _Stage | _Read | _Call = channel.receive()
             match message:
                 case _Stage(index):
-                    channel.receive_into(bytes_of(self.memory.spare(index)).data)
+                    with self.staging(index) as data:
+                        channel.receive_into(data.data)
                 case _Read(index, staged):
                     channel.send_bytes(self.read(index, staged).data)
                 case _Call(method, arguments):
@@ -109,6 +121,9 @@ class ShardedMemory(Memory):
                 channel.send("All ranks have loaded.")
         group.expect_prompt_answers()
 
+    def adopt_thread(self) -> None:
+        self._own.memory.adopt_thread()
+
     def spare(self, index: int) -> torch.Tensor:
         if index not in self._arriving:
             self._arriving[index] = self._new_whole(index)
@@ -121,7 +136,8 @@ class ShardedMemory(Memory):
             for channel, layouts in self._others:
                 channel.send(_Stage(index))
                 channel.send_bytes(layouts[index].cut(whole, layouts[index].new_shard()).data)
-        self._own.layouts[index].cut(whole, bytes_of(self._own.memory.spare(index)))
+        with self._own.staging(index) as data:
+            self._own.layouts[index].cut(whole, data)
 
     def served(self, index: int) -> torch.Tensor:
         return self._gather(index, staged=False)

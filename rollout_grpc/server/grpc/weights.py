@@ -12,10 +12,13 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from rollout_grpc.backend import OpenUpdate, Weights
+from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.errors import ConflictError, CorruptUpdateError, InvalidRequestError
 from rollout_grpc.core.weights import MAX_TENSORS, Batch, Manifest, WeightUpdate
+from rollout_grpc.server.grpc.gpu_buffer import GpuBuffer, GpuBuffers
 from rollout_grpc.server.own_thread import on_own_thread
 from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire import cuda_ipc
 from rollout_grpc.wire.bulk import check_parts
 from rollout_grpc.wire.chunks import (
     MAX_BATCH_ENTRIES,
@@ -47,18 +50,23 @@ class _Backend(Protocol):
 class WeightMethods:
     def __init__(self, backend: _Backend) -> None:
         self._backend = backend
+        self._gpu_buffers = GpuBuffers()
 
     async def StreamWeights(
         self, requests: AsyncIterator[bytes], context: grpc.aio.ServicerContext[Any, Any]
     ) -> pb.StreamWeightsResponse:
         requests = aiter(requests)
-        manifest, wants_ring = await on_own_thread(_manifest, await _next_message(requests) or b"")
+        manifest, message = await on_own_thread(_manifest, await _next_message(requests) or b"")
+        weights = self._backend.weights
         async with (
-            self._backend.weights.begin(manifest) as update,
-            _shared_memory(wants_ring) as ring,
+            weights.begin(manifest) as update,
+            _shared_memory(message.want_shared_memory) as ring,
+            self._gpu_buffers.lend(weights.gpu if ring and message.want_cuda_ipc else None) as gpu,
         ):
-            await context.send_initial_metadata([(RESPONSE_HEADER, ring.name if ring else "")])
-            return update_to_message(await _receive(requests, update, ring))
+            headers = [(RESPONSE_HEADER, ring.name if ring else "")]
+            headers += [(cuda_ipc.RESPONSE_HEADER, gpu.offer)] if gpu.offer else []
+            await context.send_initial_metadata(headers)
+            return update_to_message(await _receive(requests, update, ring, gpu))
 
     async def DescribeWeights(
         self, request: pb.DescribeWeightsRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -70,12 +78,11 @@ class WeightMethods:
             yield message
 
 
-def _manifest(raw: bytes) -> tuple[Manifest, bool]:
-    """Also gives whether the sender wants shared memory."""
+def _manifest(raw: bytes) -> tuple[Manifest, pb.WeightManifest]:
     first, _ = _parse(raw, MAX_TENSORS)
     if not first.HasField("manifest"):
         raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
-    return manifest_from_message(first.manifest), first.manifest.want_shared_memory
+    return manifest_from_message(first.manifest), first.manifest
 
 
 def _parse(raw: bytes, most: int) -> tuple[pb.StreamWeightsRequest, memoryview | None]:
@@ -96,10 +103,10 @@ async def _next_message(requests: AsyncIterator[bytes]) -> bytes | None:
 
 
 async def _receive(
-    requests: AsyncIterator[bytes], update: OpenUpdate, ring: Ring | None
+    requests: AsyncIterator[bytes], update: OpenUpdate, ring: Ring | None, gpu: GpuBuffer
 ) -> WeightUpdate:
     """Each message is read while the one before it is being staged."""
-    used_ring = False
+    used_ring = used_gpu = False
     staging: asyncio.Task[None] | None = None
     try:
         while (raw := await _next_message(requests)) is not None:
@@ -109,9 +116,11 @@ async def _receive(
                 ring.unlink()  # A sender that could attach has done so by now.
             request, data = _parse(raw, MAX_BATCH_ENTRIES)
             if request.HasField("commit"):
-                return replace(await update.commit(), shared_memory=used_ring)
+                await gpu.free()  # A sender closes it before it commits.
+                return replace(await update.commit(), shared_memory=used_ring, cuda_ipc=used_gpu)
             used_ring |= request.batch.HasField("slot")
-            staging = asyncio.create_task(_stage(request, data, update, ring))
+            used_gpu |= any(chunk.on_gpu for chunk in request.batch.chunks)
+            staging = asyncio.create_task(_stage(request, data, update, ring, gpu.memory))
         if staging:
             await staging
     finally:
@@ -122,7 +131,11 @@ async def _receive(
 
 
 async def _stage(
-    request: pb.StreamWeightsRequest, data: memoryview | None, update: OpenUpdate, ring: Ring | None
+    request: pb.StreamWeightsRequest,
+    data: memoryview | None,
+    update: OpenUpdate,
+    ring: Ring | None,
+    gpu_buffer: GpuBytes | None,
 ) -> None:
     batch = request.batch
     match request.WhichOneof("part"):
@@ -131,7 +144,9 @@ async def _stage(
         case "batch" if not batch.HasField("slot"):
             await update.write(batch_from_message(batch, data or memoryview(batch.data)))
         case "batch" if ring:
-            await update.write(batch_from_message(batch, ring.slot(batch.slot)))
+            payload = ring.slot(batch.slot)
+            gpu_slot = cuda_ipc.slot_of(gpu_buffer, batch.slot) if gpu_buffer else None
+            await update.write(batch_from_message(batch, payload, gpu_slot))
             ring.mark_free(batch.slot)
         case "batch":
             raise InvalidRequestError("A batch names a slot, but this call has no shared memory.")
