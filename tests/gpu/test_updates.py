@@ -1,5 +1,7 @@
 """Weights from a sender's GPU to that of a server in another process."""
 
+import asyncio
+import contextlib
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,11 @@ import torch
 from rollout_client import InvalidRequestError, RolloutClient, WeightUpdate
 from rollout_client.weights import batches
 from rollout_client.weights import cuda_ipc as sender
-from rollout_grpc.core.cuda_driver import Gpu, GpuBytes
+from rollout_grpc.core.cuda_driver import DriverError, Gpu, GpuBytes
+from rollout_grpc.core.weights import Chunk, DType, TensorSpec
+from rollout_grpc.server.grpc import gpu_buffer
 from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.weights.receivers import StagingReceiver
 from rollout_grpc.wire import cuda_ipc
 from rollout_grpc.wire.chunks import batch_from_message
 from tests.cluster.parts import assert_right, assert_serves, with_lora
@@ -57,9 +62,8 @@ def test_tensors_may_span_slots_and_lie_anywhere_in_any_dtype(client, models, we
     monkeypatch.setattr(batches, "cuda_ipc", type("Layout", (), {"SLOT_BYTES": 10_002}))
     source = weights(models[1])
     for index, (name, tensor) in enumerate(source.items()):
-        source[name] = (tensor, tensor.cpu(), tensor.double(), tensor.t().contiguous().t())[
-            index % 4
-        ]
+        forms = tensor, tensor.cpu(), tensor.double(), tensor.t().contiguous().t()
+        source[name] = forms[index % 4]
     assert client.push_weights(source, policy_version=1).cuda_ipc
     assert client.verify_weights(models[1]) == 1
 
@@ -129,11 +133,43 @@ def test_a_handle_that_is_no_good_costs_only_speed(
     assert caplog.text.count(reason) == 1
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_value_that_is_not_finite_changes_nothing(gpu, folder, models, weights, value):
+@pytest.mark.parametrize("value", [0.5, torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("way", ["to the gpu", "to the host", "cast", "split value"])
+def test_bytes_from_a_gpu_are_checked_wherever_they_go(gpu, way, value):
+    values = torch.rand(1000).bfloat16().index_fill(0, torch.tensor(700), value)
+    sent, spare = gpu.put(values), torch.empty(1000, dtype=torch.bfloat16)
+    spare = spare if way == "to the host" else gpu.put(spare.float() if way == "cast" else spare)
+    spec, cut = TensorSpec("w", DType.BFLOAT16, (1000,)), 1000 + (way == "split value")
+    receiver = StagingReceiver(spec, spare.dtype, lambda: spare, lambda _: None)
+    with contextlib.nullcontext() if value == 0.5 else pytest.raises(InvalidRequestError):
+        for start, size in ((0, cut), (cut, 2000 - cut)):
+            source = GpuBytes(Gpu(0), sent.data_ptr() + start, size)
+            receiver.write(Chunk(0, start, memoryview(b""), on_gpu=source))
+        assert spare.cpu().bfloat16().equal(values)
+
+
+def test_a_failed_updates_buffer_is_freed_after_a_while(gpu, monkeypatch):
+    monkeypatch.setattr(gpu_buffer, "LINGER_SECONDS", 0)
+
+    async def fail_once():
+        buffers = gpu_buffer.GpuBuffers()
+        async with buffers.lend(Gpu(0)) as failed:
+            address = failed.memory.address
+        assert Gpu(0).bytes_from(address) >= 4 * cuda_ipc.SLOT_BYTES
+        await buffers._freeing
+        with pytest.raises(DriverError):
+            Gpu(0).bytes_from(address)
+        async with buffers.lend(Gpu(0)) as later:
+            assert later.offer
+            await later.free()
+
+    asyncio.run(fail_once())
+
+
+def test_an_update_that_fails_on_the_gpu_changes_nothing(gpu, folder, models, weights):
     with gpu.serving(folder, *FLAGS) as server, RolloutClient(server.address, timeout=60) as client:
         source = weights(models[1])
-        source["model.norm.weight"][3] = value
+        source["model.norm.weight"][3] = torch.nan
         with pytest.raises(InvalidRequestError, match=r"model\.norm\.weight.* not finite"):
             client.push_weights(source)
         assert_serves(client, models[0], 0)
