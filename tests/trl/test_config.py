@@ -7,6 +7,7 @@ from transformers import HfArgumentParser
 from trl.experimental import async_distillation
 
 from rollout_client.trl import AsyncDistillationConfig, AsyncGRPOConfig, GRPOConfig
+from rollout_grpc.serve import parse_arguments
 from tests.support.programs import ROOT
 from tests.trl.parts import config
 
@@ -67,6 +68,8 @@ def test_options_of_a_colocated_vllm_become_the_servers_flags(tmp_path):
         rollout_server_flags="--portable",
     )
     assert args._server_flags() == ["--max-model-len=64", "--tensor-parallel=2", "--portable"]
+    args.vllm_gpu_memory_utilization = 0.5  # Only a GPU's config takes it from the start.
+    assert parse_arguments(args._server_flags()).gpu_memory_utilization == 0.5
 
 
 REFUSED = {
@@ -86,7 +89,8 @@ REFUSED = {
     GRPOConfig: [
         ({"transport": "http"}, "takes 'grpc' or 'vllm'"),
         ({"vllm_server_port": 1}, "address as rollout_server"),
-        ({"vllm_gpu_memory_utilization": 0.5}, "--kv-cache-tokens"),
+        ({"vllm_gpu_memory_utilization": 0.5, "use_cpu": True}, "--kv-cache-tokens"),
+        ({"vllm_gpu_memory_utilization": 0.5, "rollout_server": ADDRESS}, "with --gpu-memory"),
         ({"vllm_structured_outputs_regex": "a", "top_k": 5}, "no structured outputs"),
         ({"use_transformers_continuous_batching": True}, "server does the sampling"),
         ({"rollout_server": ADDRESS, "vllm_max_model_length": 64}, "with --max-model-len"),

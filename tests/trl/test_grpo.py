@@ -86,7 +86,7 @@ def test_a_resumed_run_and_a_later_evaluation_send_their_own_weights(
     assert resumed.state.log_history[-1][f"eval_{GAP}"] < 1e-3
 
 
-def test_an_adapter_trains_on_a_server_that_sleeps_between_batches(tmp_path):
+def test_an_adapter_trains_on_a_server_that_sleeps_between_batches(tmp_path, monkeypatch):
     args = grpo_config(tmp_path, max_steps=3, learning_rate=0.02, vllm_enable_sleep_mode=True)
     lora = LoraConfig(r=4, target_modules="all-linear")
     trainer = GRPOTrainer(
@@ -102,8 +102,13 @@ def test_an_adapter_trains_on_a_server_that_sleeps_between_batches(tmp_path):
 
     for callback in (parts.AfterStep(2, look), parts.AtTrainEnd(look), parts.AtTrainEnd(verify)):
         trainer.add_callback(callback)
+    emptied = []
+    monkeypatch.setattr(
+        "torch.cuda.empty_cache", lambda: emptied.append(trainer._link.client.info().sleep_level)
+    )
     trainer.train()
 
+    assert emptied == [SleepLevel.WEIGHTS] * 3  # Each time before the server wakes.
     assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
     assert [info.sleep_level for info in infos] == [SleepLevel.WEIGHTS, SleepLevel.AWAKE]
     assert [(a.name, a.policy_version) for a in infos[-1].adapters] == [("trl-policy", 4)]

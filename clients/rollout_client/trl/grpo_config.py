@@ -19,14 +19,12 @@ _REFUSED = {
     "vllm_server_host": _USE_THE_ADDRESS,
     "vllm_server_port": _USE_THE_ADDRESS,
     "vllm_group_port": "the weights travel over the server's own port. Leave it out.",
-    "vllm_gpu_memory_utilization": (
-        "the server's cache is sized in tokens. Put --kv-cache-tokens N in rollout_server_flags."
-    ),
     "vllm_structured_outputs_regex": "the rollout server has no structured outputs.",
     "use_transformers_continuous_batching": _NOT_IN_PROCESS,
     "cache_implementation": _NOT_IN_PROCESS,
 }
 _AS_FLAGS = {
+    "vllm_gpu_memory_utilization": "--gpu-memory-utilization",
     "vllm_max_model_length": "--max-model-len",
     "vllm_tensor_parallel_size": "--tensor-parallel",
 }
@@ -59,6 +57,11 @@ class GRPOConfig(RolloutArguments, TrlConfig):
         if self.rollout_server is not None:
             for option, flag in _AS_FLAGS.items():
                 self._refuse(option, f"rollout_server is set. Start that server with {flag}.")
+        if self.use_cpu:
+            self._refuse(
+                "vllm_gpu_memory_utilization",
+                "the run is on a CPU. Put --kv-cache-tokens N in rollout_server_flags.",
+            )
         if unknown := self._generation_kwargs().keys() - set(_GENERATION_KWARGS):
             raise ValueError(
                 f"generation_kwargs has {min(unknown)!r}, but takes only 'stop' and "

@@ -197,7 +197,7 @@ class RolloutTrainer(_Base):
             server = servers.reach(args.rollout_server, url)
         else:
             flags = ["--http-port", "0"] * over_http + args._server_flags()
-            server = servers.start(model, flags, "rollout_server.log")
+            server = servers.start(model, flags, "rollout_server.log", samples=True)
         info = server.wait()
         if over_http:
             check_same_server(server.target(), info.instance_id)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+import torch
+
 from rollout_client import RolloutClient, ServerInfo
 from rollout_client.trl.serving.policy import TrainerClient
 from rollout_client.trl.serving.ranks import Ranks
@@ -134,6 +136,8 @@ class ServerLink:
         An `early` sync, for callbacks, takes the next one's place unless they change the weights.
         """
         with self._lock:
+            if self.is_asleep:  # torch keeps what a step has freed, and the server needs it now.
+                torch.cuda.empty_cache()
             version = self._label()
             self.ranks.on_main(lambda: self._check_versions(self.server.wait()))
             if not self._was_sent_early(version):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -38,12 +38,15 @@ if hasattr(os, "register_at_fork"):
 class LocalServer:
     """Starts `python -m rollout_grpc.serve` on a free port, guarded by random tokens."""
 
-    def __init__(self, flags: Sequence[str], log: Path, timeout: float) -> None:
+    def __init__(
+        self, flags: Sequence[str], log: Path, timeout: float, env: Mapping[str, str] | None = None
+    ) -> None:
         self.token, self.write_token = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
         self.address = ""
         self.url = ""
         """Of its HTTP port, if it has one."""
         self._flags = ["--port", "0", "--exit-with-stdin", *flags]
+        self._env = dict(env or {})
         self._log = log
         self._timeout = timeout
         self._start()
@@ -90,7 +93,7 @@ class LocalServer:
     def _start(self) -> None:
         # Any user of the machine can read a command line, but not an environment.
         env = {k: v for k, v in os.environ.items() if not _OF_THE_LAUNCHER.fullmatch(k)}
-        env |= {"ROLLOUT_TOKEN": self.token, "ROLLOUT_WRITE_TOKEN": self.write_token}
+        env |= self._env | {"ROLLOUT_TOKEN": self.token, "ROLLOUT_WRITE_TOKEN": self.write_token}
         with self._log.open("ab") as output:
             self._log_start = output.tell()
             self._process = _spawn("rollout_grpc.serve", self._flags, output, env)
