@@ -1,5 +1,6 @@
 """Builds an engine from the operator's options."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ from rollout_grpc.runners.paged.deterministic import AdaptersApart
 from rollout_grpc.runners.selection.select import RunnerConfig, select_runner
 from rollout_grpc.sampling.selection import select_sampler
 from rollout_grpc.scheduling.cache_manager import CacheManager
+from rollout_grpc.scheduling.hybrid_cache_manager import HybridCacheManager
 from rollout_grpc.scheduling.scheduler import Limits, Scheduler
 from rollout_grpc.tokenization.tokenizer import TextCodec
 from rollout_grpc.weights.store import WeightStore
@@ -208,13 +210,19 @@ def _scheduler(
     can: Capabilities, room: int, step_tokens: int, options: EngineOptions, progress: Progress
 ) -> Scheduler[Job]:
     """One that keeps the cache within `room` bytes, unless the operator has set its size."""
-    sequences = options.max_sequences
-    if can.bytes_per_sequence * sequences > room // 2:
-        sequences = max(1, room // 2 // can.bytes_per_sequence)
+    hybrid = can.shares_prefixes and can.bytes_per_sequence > 0
+    # Recurrent states get at most half of the room, and snapshots at least a third of that.
+    states = room // 2 // can.bytes_per_sequence if can.bytes_per_sequence else sys.maxsize
+    sequences = min(options.max_sequences, max(1, states * 2 // 3 if hybrid else states))
+    snapshots = max(0, min(2 * sequences, states - sequences)) if hybrid else 0
+    if sequences < options.max_sequences:
         progress(
             f"Memory holds the recurrent state of {sequences} sequences, so no more run at once."
         )
-    affordable = (room - sequences * can.bytes_per_sequence) // can.bytes_per_token
+    if hybrid:
+        size = snapshots * can.bytes_per_sequence / 1e9
+        progress(f"The prefix cache keeps up to {snapshots} recurrent states ({size:.2f} GB).")
+    affordable = (room - (sequences + snapshots) * can.bytes_per_sequence) // can.bytes_per_token
     capacity = options.kv_cache_tokens or max(2, min(affordable, _MAX_CACHE_TOKENS))
     alone = options.deterministic and not can.batch_invariant
     if alone:
@@ -226,6 +234,8 @@ def _scheduler(
         step_logits=_step_logits(options),
         chunked_prefill=can.chunked_prefill,
     )
+    if hybrid:
+        return Scheduler(HybridCacheManager(capacity, snapshots), limits)
     return Scheduler(CacheManager(capacity, share_prefixes=can.shares_prefixes), limits)
 
 

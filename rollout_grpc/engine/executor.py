@@ -63,9 +63,12 @@ class Executor:
         """Returns whether there was anything to launch or to collect."""
         plan, earlier = self._scheduler.plan(), self._in_flight
         future_tokens = earlier.sampling.token_ids if earlier and earlier.sampling else None
-        if plan and self._launch(plan, future_tokens):
+        if plan and (error := self._launch(plan, future_tokens)):
             _log.error("A step failed. Its sequences are run again, one at a time.")
-            self._launch_singly(plan, future_tokens)
+            if self._scheduler.cache.can_rewind:
+                self._launch_singly(plan, future_tokens)
+            else:
+                self._restart(list(plan), error)
         if not (plan and self._overlap):
             self.collect()
         return bool(plan or earlier)
@@ -134,6 +137,13 @@ class Executor:
                 # Later spans may rely on slots that this one was to fill.
                 self._scheduler.reset()
                 return
+
+    def _restart(self, jobs: list[Job], error: RolloutError) -> None:
+        """Half a step has spoiled their recurrent states, so they are computed again."""
+        self._scheduler.reset()
+        if len(jobs) == 1:
+            self.fail(jobs.pop(), error)
+        self._scheduler.run_alone(jobs)
 
     @torch.inference_mode()
     def _launch_sampling(self, step: _Step, logits: torch.Tensor) -> None:

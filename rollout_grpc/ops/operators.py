@@ -11,6 +11,7 @@ from rollout_grpc.model.lora import Lora, adapted
 from rollout_grpc.ops.attention import AttentionBackend
 from rollout_grpc.ops.batch import FlatBatch
 from rollout_grpc.ops.kv_cache import KVCache
+from rollout_grpc.ops.recurrence import Recurrence
 
 
 class Operators:
@@ -22,6 +23,7 @@ class Operators:
 
     def __init__(self, model: PreTrainedModel, attention: AttentionBackend, summary: str) -> None:
         self.attention, self.summary = attention, summary
+        self.recurrence = Recurrence()
         self.batch_invariant = False
         """Without an adapter, a token's logits are the same bits in every batch."""
         self.hooked = False

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Hashable
+from typing import TypeVar
 
 from rollout_grpc.scheduling.allocator import SlotAllocator
-from rollout_grpc.scheduling.plan import Prefix
-from rollout_grpc.scheduling.prefix_cache import PrefixCache
+from rollout_grpc.scheduling.plan import Prefix, Span
+from rollout_grpc.scheduling.prefix_cache import Node, PrefixCache
 from rollout_grpc.scheduling.sequence import Sequence
+
+S = TypeVar("S", bound=Sequence)
 
 _PREFIX_LENGTHS = tuple(1 << power for power in range(0, 22, 2))
 
 
 class CacheManager:
     """A prompt enters the prefix cache as it is planned, and sampled tokens on their release."""
+
+    can_rewind = True
+    """Tokens can be taken back, and a step can be run again."""
 
     def __init__(self, capacity: int, *, share_prefixes: bool = True) -> None:
         self.capacity, self.share_prefixes = capacity, share_prefixes
@@ -48,18 +54,23 @@ class CacheManager:
         sequence.node, slots = self._prefixes.match(node, wanted)
         sequence.slots += slots
         sequence.shared += len(slots)
-        # A cached token whose logits are wanted is computed again, but stored only once.
-        if (skipped := min(sequence.shared, sequence.logits_from) - sequence.computed) > 0:
-            sequence.computed += skipped
-            sequence.cached_tokens += 0 if sequence.started else skipped
+        self._skip_cached(sequence)
 
-    def next_work(self, sequence: Sequence) -> Hashable:
-        """Equal for prefills that would compute the same token next, so that one can do it."""
-        if not self.share_prefixes:
-            return sequence.group
-        if self.shares(sequence) and (at := sequence.shared) == sequence.computed:
-            return sequence.node, sequence.keys(at, at + 1)[0]
-        return sequence
+    def leaders(self, prefills: list[S]) -> dict[S, S]:
+        """For each prefill, the first one that would compute the same token next. That one does."""
+        first: dict[Hashable, S] = {}
+        return {s: first.setdefault(self._next_work(s), s) for s in prefills}
+
+    def begin_step(self) -> None:
+        """Comes before each plan."""
+
+    def chunk(self, sequence: Sequence, *, follows: bool) -> range:
+        """The positions that a prefill's next span may have. It `follows` if it is no leader."""
+        self.reuse(sequence)
+        return range(sequence.computed, sequence.prefill_end)
+
+    def take_states(self, sequence: Sequence, span: Span) -> None:
+        """Completes a prefill's span, just after `extend`."""
 
     def extend(self, sequence: Sequence, stop: int) -> int:
         """Just after `reuse`, gives a prefill slots up to `stop`. Returns how many are new."""
@@ -90,6 +101,26 @@ class CacheManager:
                 if new := own[len(known) : len(keys)]:
                     node = self._prefixes.insert(node, keys[len(known) :], new)
                     del own[len(known) : len(keys)]
+            self._on_release(sequence, node)
             self._prefixes.release(node)
         self._allocator.give_back(own)
         sequence.release()
+
+    def _on_release(self, sequence: Sequence, node: Node) -> None:
+        """The sequence's tokens have entered the prefix cache, and end at `node`."""
+
+    def _skip_cached(self, sequence: Sequence) -> None:
+        # A cached token whose logits are wanted is computed again, but stored only once.
+        self._skip_to(sequence, min(sequence.shared, sequence.logits_from))
+
+    def _skip_to(self, sequence: Sequence, position: int) -> None:
+        if (skipped := position - sequence.computed) > 0:
+            sequence.computed = position
+            sequence.cached_tokens += 0 if sequence.started else skipped
+
+    def _next_work(self, sequence: Sequence) -> Hashable:
+        if not self.share_prefixes:
+            return sequence.group
+        if self.shares(sequence) and (at := sequence.shared) == sequence.computed:
+            return sequence.node, sequence.keys(at, at + 1)[0]
+        return sequence

@@ -17,6 +17,8 @@ class Prefix(NamedTuple):
 
 
 NO_PREFIX = Prefix()
+EMPTY_STATE = 0
+"""The recurrent state before a sequence's first token. It is never written."""
 
 
 @dataclass(slots=True)
@@ -37,6 +39,8 @@ class Span:
     logits: int
     """How many of the last tokens need logits."""
     prefix: Prefix = NO_PREFIX
+    states: tuple[int, int] = (EMPTY_STATE, EMPTY_STATE)
+    """For a recurrent model: the state that it starts from, and the one that it ends in."""
 
     @property
     def stop(self) -> int:
@@ -48,4 +52,5 @@ class Span:
     ) -> Span:
         """For a check that has no scheduler. Every token fills its slot, and needs logits."""
         tokens = array("q", token_ids)
-        return cls(row, start, tokens, array("i", slots), len(tokens), len(tokens))
+        states = row + 1 if start else EMPTY_STATE, row + 1
+        return cls(row, start, tokens, array("i", slots), len(tokens), len(tokens), states=states)

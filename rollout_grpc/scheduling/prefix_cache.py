@@ -21,7 +21,7 @@ class Node:
     children: dict[int, Node] = field(default_factory=dict)
     """By their first key."""
     holders: int = 0
-    state: object = None
+    state: int | None = None
     """A model's recurrent state after the run's last token. It is dropped with that token."""
 
 
@@ -67,6 +67,14 @@ class PrefixCache:
             return node
         child = node.children[keys[0]] = Node(node, node.epoch, keys[:], slots[:], holders=1)
         return child
+
+    def ancestor(self, node: Node, tokens_back: int) -> Node:
+        """The node that ends so many tokens before the end of `node`, which the caller holds."""
+        while tokens_back >= len(node.keys) and node.parent:
+            node, tokens_back = node.parent, tokens_back - len(node.keys)
+        if tokens_back and node.parent:
+            return self._split(node.parent, node, len(node.keys) - tokens_back)
+        return node
 
     def release(self, node: Node) -> None:
         """Lets go of the path that ends at `node`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -56,6 +56,7 @@ class Scheduler(Generic[S]):
         """How often a lack of room has sent a sequence back to wait."""
         self._arrivals = itertools.count()
         self._free_rows: list[int] = []
+        self._suspects: set[S] = set()
 
     def __iter__(self) -> Iterator[S]:
         return iter([*self.running, *self.waiting, *self.parked])
@@ -125,6 +126,10 @@ class Scheduler(Generic[S]):
         self.preempt(sequence)
         return True
 
+    def run_alone(self, sequences: Iterable[S]) -> None:
+        """Each of these gets the steps to itself, up to its next result."""
+        self._suspects = set(sequences)
+
     def unfinished_prefills(self) -> list[S]:
         """Those that would lose work in a `reset`."""
         prefills = [s for s in self.running if s.computed < s.prefill_end]
@@ -136,7 +141,10 @@ class Scheduler(Generic[S]):
 
         Decoding comes first, but leaves prompts and scoring a quarter of the step if there are any.
         """
+        self.cache.begin_step()
         decodes, prefills = self._admit()
+        if self._suspects:
+            decodes, prefills = self._one_suspect(decodes, prefills)
         limits, plan = self.limits, dict[S, Span]()
         spare = _Budget(0, 0)
         if prefills:
@@ -146,8 +154,10 @@ class Scheduler(Generic[S]):
         if prefills:
             budget.add(spare.tokens, spare.logits)
             self._plan_prefills(prefills, budget, plan)
-        for sequence in [s for s in decodes if s.draft]:
+        for sequence in [s for s in decodes if s.draft and self.cache.can_rewind]:
             plan[sequence] = self._with_draft(sequence, plan[sequence], budget)
+        if self._suspects:
+            self._suspects -= {sequence for sequence, span in plan.items() if span.logits}
         return plan
 
     # Admission
@@ -213,6 +223,14 @@ class Scheduler(Generic[S]):
             and first.node is second.node
         )
 
+    def _one_suspect(self, decodes: list[S], prefills: list[S]) -> tuple[list[S], list[S]]:
+        self._suspects = set(filter(self.__contains__, self._suspects))
+        for sequence in filter(self._suspects.__contains__, decodes):
+            return [sequence], []
+        for sequence in filter(self._suspects.__contains__, prefills):
+            return [], [sequence]
+        return decodes, prefills
+
     def _last_held(self) -> S | None:
         return next((sequence for sequence in reversed(self.running) if sequence.held), None)
 
@@ -233,13 +251,9 @@ class Scheduler(Generic[S]):
 
     def _plan_prefills(self, prefills: list[S], budget: _Budget, plan: dict[S, Span]) -> None:
         """The oldest gets half of the budget or more, and the shortest get the rest."""
-        leaders: dict[Hashable, S] = {}
-        followers = [
-            (s, leader)
-            for s in prefills
-            if (leader := leaders.setdefault(self.cache.next_work(s), s)) is not s
-        ]
-        oldest, *others = leaders.values()
+        leaders = self.cache.leaders(prefills)
+        followers = [(s, leader) for s, leader in leaders.items() if leader is not s]
+        oldest, *others = [s for s, leader in leaders.items() if leader is s]
         tokens = min(_remaining(oldest), (budget.tokens + 1) // 2)
         wanted = oldest.computed + tokens - max(oldest.computed, oldest.logits_from)
         logits = max(0, min(wanted, oldest.max_logits, (budget.logits + 1) // 2))
@@ -250,19 +264,21 @@ class Scheduler(Generic[S]):
         self._plan_chunk(oldest, budget, plan)
         for sequence, leader in followers:
             if self.cache.share_prefixes:
-                self._plan_chunk(sequence, budget, plan)
+                self._plan_chunk(sequence, budget, plan, follows=True)
             elif budget.logits and not _remaining(leader):
                 # In the step that ends the leader's prefill, a runner can give it a copy for free.
                 self._plan_chunk(sequence, _Budget(_remaining(sequence), 1), plan)
                 budget.logits -= 1
 
-    def _plan_chunk(self, sequence: S, budget: _Budget, plan: dict[S, Span]) -> None:
+    def _plan_chunk(
+        self, sequence: S, budget: _Budget, plan: dict[S, Span], *, follows: bool = False
+    ) -> None:
         if not budget.tokens:
             return
-        self.cache.reuse(sequence)
-        start = sequence.computed
+        allowed = self.cache.chunk(sequence, follows=follows)
+        start = allowed.start
         first_logits = max(start, sequence.logits_from)
-        stop = min(sequence.prefill_end, first_logits + min(budget.logits, sequence.max_logits))
+        stop = min(allowed.stop, first_logits + min(budget.logits, sequence.max_logits))
         if self.limits.chunked_prefill:
             stop = min(stop, start + budget.tokens)
         if stop == start:
@@ -270,6 +286,7 @@ class Scheduler(Generic[S]):
         writes, logits = self.cache.extend(sequence, stop), max(0, stop - first_logits)
         tokens, slots = sequence.token_ids[start:stop], sequence.slots[sequence.in_table : stop]
         plan[sequence] = Span(sequence.row, start, tokens, slots, writes, logits, sequence.prefix)
+        self.cache.take_states(sequence, plan[sequence])
         sequence.computed = sequence.in_table = stop
         budget.add(-min(budget.tokens, stop - start), -logits)
 
@@ -289,7 +306,8 @@ class Scheduler(Generic[S]):
 
 
 def _decode_span(sequence: Sequence) -> Span:
-    return Span(sequence.row, 0, array("q", [0]), array("i", [0]), 1, 1, sequence.prefix)
+    states = sequence.state, sequence.state
+    return Span(sequence.row, 0, array("q", [0]), array("i", [0]), 1, 1, sequence.prefix, states)
 
 
 def _remaining(sequence: Sequence) -> int:

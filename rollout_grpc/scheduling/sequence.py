@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Mapping
 
-from rollout_grpc.scheduling.plan import NO_PREFIX, Span
+from rollout_grpc.scheduling.plan import EMPTY_STATE, NO_PREFIX, Span
 from rollout_grpc.scheduling.prefix_cache import Node
 
 NO_ROW = -1
@@ -17,9 +17,9 @@ class Sequence:
     # Every step reads every running sequence, and a dictionary of this size is slow to read.
     __slots__ = (
         "arrival", "cache_keys", "cached_tokens", "computed", "decode_span", "draft", "group",
-        "held", "in_table", "isolated", "logits_from", "max_length", "max_logits", "namespace",
-        "node", "prefill_end", "prefix", "row", "shared", "slots", "stale", "started",
-        "token_ids",
+        "held", "in_table", "isolated", "last_snapshot", "logits_from", "max_length",
+        "max_logits", "namespace", "node", "prefill_end", "prefix", "q", "row", "shared", "slots",
+        "stale", "started", "state", "token_ids",
     )  # fmt: skip
 
     def __init__(
@@ -72,6 +72,10 @@ class Sequence:
         self.prefix = NO_PREFIX
         self.decode_span: Span | None = None
         """Written again for each of its tokens, which costs half as much as making a new one."""
+        self.state = EMPTY_STATE
+        """For a recurrent model, the state after the tokens that are computed."""
+        self.last_snapshot = 0
+        """And the position of the latest state that it took from the cache, or gave to it."""
         self.stale = False
         """Its cache dates from before a commit, so it shares no more of it."""
         if not self.started:

@@ -23,9 +23,11 @@ KINDS = {
     "latent attention": ("deepseek_v3", "flat", "only attention"),
     "experts": ("mixtral", "flat", "only attention"),
     "shapes by layer": ("mimo_v2_flash", "flat", "only attention"),
-    "convolutional": ("lfm2", PADDED, "state"),
+    "convolutional": ("lfm2", "flat", "recurrent state"),
     "recurrent": ("mamba", f"{PADDED}, and a prompt is read in one pass", "state"),
-    "hybrid": ("qwen3_5_text", PADDED, "state"),
+    "gated delta rule": ("qwen3_5_text", "flat", "recurrent state"),
+    "Mamba-2": ("granitemoehybrid", "flat", "recurrent state"),
+    "hybrid of another kind": ("jamba", f"{PADDED}, and a prompt is read in one pass", "state"),
     "sparse attention": ("deepseek_v32", EQUAL, "state"),
     "positions by batch": ("phi3+longrope", PADDED, "rotary frequencies change beyond 16"),
     "positions in the mask": ("bloom", PADDED, "takes no positions"),
@@ -78,7 +80,8 @@ def test_weights_arrive_under_runtime_and_checkpoint_names(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "free_bytes"), [("mamba", 1 << 40), ("mamba", 0), ("minimax", 0), ("ergo", 0)]
+    ("name", "free_bytes"),
+    [("mamba", 1 << 40), ("mamba", 0), ("qwen3_5_text", 0), ("minimax", 0), ("ergo", 0)],
 )
 def test_sixteen_bits_change_no_choice(name, free_bytes, tmp_path, monkeypatch):
     """Mamba's lost state looks like rounding, MiniMax has rounded tables, Ergo mixes dtypes."""
@@ -100,7 +103,7 @@ def test_the_check_in_float32_leaves_the_served_tensors_in_place(tmp_path):
 def test_the_flag_overrides_the_choice_only_where_that_is_exact(tmp_path):
     parts = check_batches(saved("gemma2", tmp_path), tmp_path, runner="native")
     assert (parts.runner, parts.runner_reason) == ("native", "--runner asks for it")
-    saved("lfm2", tmp_path)
+    saved("mamba", tmp_path)
     with pytest.raises(StartupError, match=r"flat runner cannot .* convolutional"):
         SteppedEngine(tmp_path, runner="flat")
 

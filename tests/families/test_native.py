@@ -29,6 +29,10 @@ def folder(old, tmp_path_factory):
     return folder
 
 
+def native_engine(folder, runner="native", **options):
+    return SteppedEngine(folder, runner=runner, **options)
+
+
 def exact(logprobs):
     return pytest.approx(logprobs, abs=1e-4)
 
@@ -44,30 +48,33 @@ def on_the_old_cache(old, new, call, count):
     return table[range(len(rows)), call.token_ids[count:]].tolist()
 
 
+@pytest.mark.parametrize("runner", ["native", "flat"])
 @pytest.mark.parametrize("in_flight", InFlight)
-def test_a_commit_meets_running_samples_as_its_mode_says(folder, old, new, in_flight):
-    engine = SteppedEngine(folder)
-    assert engine.parts.runner == "native"
+def test_a_commit_meets_running_samples_as_its_mode_says(folder, old, new, in_flight, runner):
+    engine = native_engine(folder, runner)
     calls = [engine.start(p, max_tokens=12, seed=0, stream=True) for p in (PROMPT, PROMPT[:21])]
-    engine.step(5)
+    while len(calls[0].token_ids) < 5:
+        engine.step()
+    counts = [len(call.token_ids) for call in calls]
     engine.commit(new, in_flight)
     later = engine.generate(PROMPT, max_tokens=3)
     assert later.policy_versions == [1] * 3
     assert later.logprobs == exact(oracle_logprobs(new, PROMPT, later.token_ids))
-    for call in calls:
+    for call, count in zip(calls, counts, strict=True):
         before, after = (oracle_logprobs(m, call.prompt, call.token_ids) for m in (old, new))
         right, version = before, 0
         if in_flight is InFlight.KEEP:
-            right, version = before[:5] + on_the_old_cache(old, new, call, 5), 1
+            right, version = before[:count] + on_the_old_cache(old, new, call, count), 1
         elif in_flight is InFlight.RECOMPUTE:
-            right, version = before[:5] + after[5:], 1
-        assert call.policy_versions == [0] * 5 + [version] * 7 * (in_flight is not InFlight.ABORT)
+            right, version = before[:count] + after[count:], 1
+        rest = 0 if in_flight is InFlight.ABORT else 12 - count
+        assert call.policy_versions == [0] * count + [version] * rest
         assert call.logprobs == exact(right)
         assert (call.finish_reason is FinishReason.ABORT) == (in_flight is InFlight.ABORT)
 
 
 def test_a_new_call_does_not_copy_a_cache_from_before_a_commit(folder, new):
-    engine = SteppedEngine(folder)
+    engine = native_engine(folder)
     kept = engine.start(PROMPT, max_tokens=12, seed=0, stream=True)
     engine.step(5)
     engine.commit(new, InFlight.KEEP)
@@ -80,7 +87,7 @@ def test_a_long_sequence_is_scored_in_pieces_beside_a_sample(tmp_path):
     model = build("lfm2", seed=0)
     model.config.max_position_embeddings = 512
     model.save_pretrained(tmp_path)
-    engine = SteppedEngine(tmp_path, max_sequences=8, max_step_tokens=50)
+    engine = native_engine(tmp_path, max_sequences=8, max_step_tokens=50)
     tokens = [(7 * i * i + i) % 160 for i in range(300)]
     beside = engine.start(PROMPT, max_tokens=6)
     call = engine.start_scoring(tokens, start=9, k=3, temperature=0.5)
@@ -94,7 +101,7 @@ def test_a_long_sequence_is_scored_in_pieces_beside_a_sample(tmp_path):
 
 
 def test_a_group_reads_its_prompt_once_and_survives_preemption(folder, old):
-    engine = SteppedEngine(folder, kv_cache_tokens=140)
+    engine = native_engine(folder, kv_cache_tokens=140)
     calls = [engine.start(PROMPT, max_tokens=20, seed=seed) for seed in range(4)]
     engine.finish()
     assert engine.scheduler.preemptions
@@ -104,7 +111,7 @@ def test_a_group_reads_its_prompt_once_and_survives_preemption(folder, old):
 
 
 def test_deterministic_samples_are_the_same_bits_alone_and_in_a_batch(folder):
-    engine = SteppedEngine(folder, deterministic=True)
+    engine = native_engine(folder, deterministic=True)
     calls = [engine.start(PROMPT[:length], max_tokens=5, seed=0) for length in (3, 9, 9)]
     engine.finish()
     for call in calls:

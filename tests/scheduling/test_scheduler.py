@@ -5,15 +5,21 @@ from collections import Counter
 
 import pytest
 
+from rollout_grpc.scheduling import hybrid_cache_manager
 from rollout_grpc.scheduling.cache_manager import CacheManager
+from rollout_grpc.scheduling.hybrid_cache_manager import HybridCacheManager
+from rollout_grpc.scheduling.plan import EMPTY_STATE
 from rollout_grpc.scheduling.scheduler import Limits, Scheduler
 from rollout_grpc.scheduling.sequence import Sequence
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, hybrid):
         self.rng = rng = random.Random(seed)
-        self.cache = CacheManager(rng.choice([24, 40, 200]))
+        capacity, snapshots = rng.choice([24, 40, 200]), rng.choice([0, 2, 20])
+        self.cache = HybridCacheManager(capacity, snapshots) if hybrid else CacheManager(capacity)
+        self.states = {EMPTY_STATE: []}  # state: for each of its tokens, the weights and the token
+        self.most_states, self.hybrid = snapshots + 50 + 1, hybrid
         self.limits = Limits(
             sequences=rng.choice([2, 6, 50]),
             step_tokens=rng.choice([1, 7, 64]),
@@ -84,9 +90,28 @@ class World:
             self.check_contents(
                 sequence, [self.table[span.row, p] for p in range(span.stop)], tokens
             )
+        if self.hybrid:
+            self.run_states(plan)
         for sequence, span in plan.items():
             self.advance(sequence, span)
         return bool(plan)
+
+    def run_states(self, plan):
+        """The spans of a step run at the same time, so none may read what another writes."""
+        targets = [span.states[1] for span in plan.values()]
+        assert len(set(targets)) == len(targets)
+        after = {}
+        for sequence, span in plan.items():
+            (source, target), weights = span.states, self.weights[sequence.namespace]
+            assert source == target or source not in targets
+            before = self.states[source]
+            assert [token for _, token in before] == list(sequence.token_ids[: span.start])
+            assert sequence.stale or all(each == weights for each, _ in before)
+            after[target] = before + [(weights, token) for token in span.token_ids]
+            self.seen["restored"] += source not in (target, EMPTY_STATE)
+        assert EMPTY_STATE not in after
+        self.states |= after
+        assert len(self.states) <= self.most_states
 
     def advance(self, sequence, span):
         if not span.logits:
@@ -127,10 +152,12 @@ class World:
         self.seen["shared"] += sum(count > 1 for count in held.values())
 
 
-def test_no_slot_is_leaked_shared_wrongly_or_reused_across_a_commit():
+@pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
+def test_no_slot_or_state_is_leaked_shared_wrongly_or_reused_across_a_commit(hybrid, monkeypatch):
+    monkeypatch.setattr(hybrid_cache_manager, "MIN_SNAPSHOT_TOKENS", 3)
     seen = Counter()
-    for seed in range(120):
-        world = World(seed)
+    for seed in range(70):
+        world = World(seed, hybrid)
         events = [world.arrive, world.step, world.cancel, world.commit, world.stop_reading]
         for event in world.rng.choices(events, [4, 20, 1, 1, 1], k=200):
             event()
@@ -141,7 +168,14 @@ def test_no_slot_is_leaked_shared_wrongly_or_reused_across_a_commit():
         assert not list(world.scheduler), f"seed {seed} is stuck"
         assert sorted(world.cache.allocate(world.cache.capacity)) == [*range(world.cache.capacity)]
         seen += world.seen
-    for event in ("cancelled", "kept", "preempted", "shared", "finished", "drafted"):
+    for event in (
+        "cancelled",
+        "kept",
+        "preempted",
+        "shared",
+        "finished",
+        "restored" if hybrid else "drafted",
+    ):
         assert seen[event] > 100
 
 

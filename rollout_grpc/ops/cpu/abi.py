@@ -46,6 +46,12 @@ class Activations(Structure):
     )
 
 
+class Scan(Structure):
+    _fields_ = _fields(
+        c_void_p, "states query key value decay beta out first_rows counts sources targets"
+    ) + _fields(c_int64, "spans heads key_heads key_size value_size")
+
+
 def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
@@ -53,6 +59,7 @@ def address(tensor: torch.Tensor | None) -> int | None:
 def declare(library: ctypes.CDLL) -> ctypes.CDLL:
     batch = POINTER(Batch)
     entry_points: dict[str, tuple[type | None, list[type]]] = {
+        "scan": (None, [POINTER(Scan), c_int64]),
         "scratch_bytes": (c_int64, [batch]),
         "interleaved_bytes": (c_int64, [c_int64, c_int64]),
         "linear": (None, [POINTER(Linear), *[c_void_p] * 3, c_int64, c_int64]),

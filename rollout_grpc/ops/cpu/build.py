@@ -46,6 +46,14 @@ def load_kernels(dtype: torch.dtype, target: str = "native") -> ctypes.CDLL:
     return abi.declare(_load(library))
 
 
+def has_kernels(dtype: torch.dtype) -> bool:
+    try:
+        load_kernels(dtype)
+    except KernelsUnavailableError:
+        return False
+    return True
+
+
 def _cache_path(name: str, library: bytes) -> Path:
     """The name holds a checksum, since loading a library that is cut short ends in SIGBUS."""
     return _cache_folder() / f"{name}-{hashlib.sha256(library).hexdigest()[:20]}.so"

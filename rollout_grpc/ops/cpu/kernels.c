@@ -1,5 +1,11 @@
 // The entry points. Each runs on torch's OpenMP threads; abi.py mirrors their arguments.
 #include "decoder.h"
+#include "recurrent.h"
+
+void rollout_scan(const Scan *s, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    scan(s);
+}
 
 int64_t rollout_scratch_bytes(const Batch *batch) { return scratch_bytes(batch); }
 

@@ -12,6 +12,7 @@ from rollout_grpc.ops.cpu.build import KernelsUnavailableError, load_kernels
 from rollout_grpc.ops.cpu.decoder import FusedDecoder, can_fuse
 from rollout_grpc.ops.cpu.linear import kernel_linear
 from rollout_grpc.ops.cpu.matmul import FEW_ROWS, TunedLinear, fastest, torch_matmuls
+from rollout_grpc.ops.cpu.recurrent import KernelRecurrence
 from rollout_grpc.ops.operators import Operators
 from rollout_grpc.ops.portable.attention import PortableAttention
 
@@ -45,6 +46,8 @@ class CpuOperators(Operators):
         if not paged:
             return
         self.summary += f"; {kind}"
+        if isinstance(attention, KernelAttention):
+            self.recurrence = KernelRecurrence(attention.kernels)
         decoder = model.get_decoder()
         if _KERNELS in (few, many) and can_fuse(decoder, dtype):
             self.replace_forward(decoder, FusedDecoder(decoder, self._wants_fusion))

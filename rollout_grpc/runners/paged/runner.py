@@ -27,19 +27,25 @@ class PagedRunner:
         operators: Operators,
         recorder: ExpertRecorder,
         vision: Vision | None,
+        *,
+        hybrid: bool = False,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
+        """A `hybrid` model has recurrent layers too, which must have been intercepted."""
         use_attention(model, IMPLEMENTATION)
-        self._model, self._device, self._dtype = model, model.device, dtype_of(model)
+        self._model, self._device, self._dtype = model, model.device, cache_dtype or dtype_of(model)
         self._operators, self._recorder, self._vision = operators, recorder, vision
+        self._recurrence = recurrence = operators.recurrence if hybrid else None
         shapes = ShapeRecorder()
         self._run(FlatBatch([Span.of([0], [0])], self._device), shapes, None)
         self._shapes = shapes.shapes
         self.capabilities = Capabilities(
-            summary=operators.summary,
+            summary=operators.summary + "; C recurrence" * bool(recurrence and recurrence.is_tuned),
+            bytes_per_sequence=recurrence.bytes_per_state if recurrence else 0,
             bytes_per_token=kv_cache.bytes_per_token(self._shapes, self._dtype),
             shares_prefixes=True,
             chunked_prefill=True,
-            takes_future_tokens=True,
+            takes_future_tokens=not hybrid,
             batch_invariant=operators.batch_invariant,
             adapters_batch_invariant=False,
         )
@@ -47,6 +53,7 @@ class PagedRunner:
 
     def allocate(self, slots: int) -> None:
         self._cache = kv_cache.KVCache(self._shapes, slots, self._dtype, self._device)
+        self._operators.recurrence.clear()
         # By slot. Sequences that want routed experts share slots only with others that do.
         self._experts = np.empty((slots, *self._recorder.shape), np.int32)
 
@@ -85,12 +92,15 @@ class PagedRunner:
         tokens, positions, logit_rows = inputs.tensor_split((batch.rows, 2 * batch.rows))
         if future_tokens is not None:
             tokens = torch.where(tokens < 0, future_tokens[(~tokens).clamp(min=0)], tokens)
+        if self._recurrence:
+            self._recurrence.prepare(batch)
         logits: torch.Tensor = self._model(
             input_ids=tokens[None],
             position_ids=positions[None],
             logits_to_keep=logit_rows,
             use_cache=False,
             step_attention=attention,
+            **{"step_recurrence": self._recurrence} if self._recurrence else {},
         ).logits
         return logits[0]
 

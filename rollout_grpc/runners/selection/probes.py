@@ -21,7 +21,7 @@ from rollout_grpc.model.conventions import (
 _IMPLEMENTATION = "rollout_probe"
 _FAR = 1 << 17
 _TOKENS = 3
-_PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _HONOURED = {"scaling", "sliding_window", "softcap", "s_aux"}
 _HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
 
@@ -47,15 +47,18 @@ class _Mask:
         return bool((self.rule(zero, zero, queries, keys) == wanted).all())
 
 
-def flat_obstacle(model: PreTrainedModel, context: int) -> str | None:
-    """Why the flat runner could be wrong within `context` tokens, if there is a reason."""
+def flat_obstacle(model: PreTrainedModel, context: int, *, hybrid: bool) -> str | None:
+    """Why the flat runner could be wrong within `context` tokens, if there is a reason.
+
+    `hybrid` says that the runner can hold all of the model's recurrent state.
+    """
     threshold = rotary_threshold(model.config)
     if threshold is not None and threshold < context:
         return (
             f"its rotary frequencies change beyond {threshold} tokens, "
             "which --max-model-len can rule out"
         )
-    if getattr(model, "_is_stateful", False) or not _caches_keys_and_values(model):
+    if not hybrid and (getattr(model, "_is_stateful", False) or not _caches_keys_and_values(model)):
         return "it has convolutional, recurrent or compressed state besides keys and values"
     if "position_ids" not in parameters_of(model):
         return "it takes no positions"
@@ -122,7 +125,7 @@ def _caches_keys_and_values(model: PreTrainedModel) -> bool:
         layers = DynamicCache(config=model.config).layers
     except (AttributeError, KeyError, TypeError, ValueError):  # A layer type of its own.
         return False
-    return all(type(layer).__name__ in _PLAIN_LAYERS for layer in layers)
+    return all(type(layer).__name__ in PLAIN_LAYERS for layer in layers)
 
 
 def _first_states(model: PreTrainedModel, positions: list[int] | None) -> list[torch.Tensor]:

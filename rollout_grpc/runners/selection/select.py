@@ -13,6 +13,7 @@ from rollout_grpc.model.conventions import dtype_of, use_attention
 from rollout_grpc.model.experts import ExpertRecorder
 from rollout_grpc.multimodal.encoder import Vision
 from rollout_grpc.multimodal.processing import ImageReader
+from rollout_grpc.ops.cpu.build import has_kernels
 from rollout_grpc.ops.cpu.operators import CpuOperators
 from rollout_grpc.ops.operators import Operators
 from rollout_grpc.ops.portable.operators import PortableOperators
@@ -20,6 +21,7 @@ from rollout_grpc.runners.hf_cache.batches import Batching
 from rollout_grpc.runners.hf_cache.runner import CacheSupport, HFCacheRunner
 from rollout_grpc.runners.interface import Runner
 from rollout_grpc.runners.paged.runner import PagedRunner
+from rollout_grpc.runners.selection.hybrids import is_supported_hybrid
 from rollout_grpc.runners.selection.image_parity import ImageParityCheck
 from rollout_grpc.runners.selection.parity import NotCausalError, ParityCheck
 from rollout_grpc.runners.selection.probes import flat_obstacle, reads_cache_length
@@ -31,6 +33,7 @@ _LONG = 512
 # different ways. That error stays in float32, and is allowed for if every use of the cache has it.
 _ROUNDED_CONSTANTS = 50
 _FLAT_FITS = "only attention mixes its tokens, and a flat batch reproduces its logits"
+_HYBRID_FITS = "the server holds all its recurrent state, and a flat batch reproduces its logits"
 _FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward pass"
 
 
@@ -102,13 +105,17 @@ class _Selection:
         forced = self._config.runner == FLAT
         if type(self._model).__module__.startswith("transformers_modules") and not forced:
             return self._native("its code comes with the checkpoint")
-        obstacle = flat_obstacle(self._model, self._config.context)
+        hybrid = is_supported_hybrid(self._model)
+        obstacle = flat_obstacle(self._model, self._config.context, hybrid=hybrid)
+        if hybrid and not obstacle:
+            obstacle = self._hybrid_obstacle(forced)
         if not obstacle and self._image_parity and self._image_parity.flat_obstacle:
             if not forced:
                 return self._native(self._image_parity.flat_obstacle)
             self._refuse_images(f"{self._image_parity.flat_obstacle}, so they need --runner native")
-        if not obstacle and (runner := self._flat()):
-            return self._selected(runner, FLAT, "--runner asks for it" if forced else _FLAT_FITS)
+        if not obstacle and (runner := self._flat(hybrid)):
+            fits = _HYBRID_FITS if hybrid else _FLAT_FITS
+            return self._selected(runner, FLAT, "--runner asks for it" if forced else fits)
         if forced:
             raise StartupError(
                 f"The flat runner cannot serve this model exactly: {obstacle or _FLAT_DIFFERS}. "
@@ -116,11 +123,30 @@ class _Selection:
             )
         return self._native(obstacle or _FLAT_DIFFERS)
 
-    def _flat(self) -> Runner | None:
+    def _hybrid_obstacle(self, forced: bool) -> str | None:
+        """The portable scan is for checking. It reads a prompt more slowly than the model's own."""
+        if not forced and (self._config.portable or not has_kernels(self._dtype)):
+            return "it has recurrent state, and the C kernel for that is not in use"
+        if self._dtype == torch.float32:
+            return None
+        # A lost recurrent state can cost less than rounding to 16 bits does.
+        model, (parity, precision) = self._model, self._precise_parity()
+        own = model.config.get_text_config(decoder=True)._attn_implementation
+        parts = model, PortableOperators(model), self._recorder, None
+        with precision():
+            exact = parity.attempt(
+                partial(PagedRunner, *parts, hybrid=True, cache_dtype=torch.float32)
+            )
+        use_attention(model, own)
+        return None if exact else _FLAT_DIFFERS
+
+    def _flat(self, hybrid: bool) -> Runner | None:
         model = self._model
         own = model.config.get_text_config(decoder=True)._attn_implementation
         for operators in self._operators(paged=True):
-            build = partial(PagedRunner, model, operators, self._recorder, self._vision)
+            build = partial(
+                PagedRunner, model, operators, self._recorder, self._vision, hybrid=hybrid
+            )
             if runner := self._parity.attempt(build):
                 return runner
         use_attention(model, own)
