@@ -192,7 +192,8 @@ class Engine:
         self._commands.offer(raise_if_gpu_lost)
 
     def reset_prefix_cache(self) -> Future[None]:
-        return self._call(partial(self._reset, keep_started=True))
+        # The weights stay, so a prefill that would be dropped a second time can go on instead.
+        return self._call(partial(self._reset, None, lambda job: job.started or job.restarted))
 
     # Pausing and sleeping
 
@@ -311,14 +312,16 @@ class Engine:
                     j.under_way and isinstance(j, SampleJob) and adapter in (None, j.namespace)
                 )
             )
+        self._reset(adapter, lambda job: job.started and in_flight is not InFlight.RECOMPUTE)
+
+    def _reset(
+        self, adapter: str | None = None, keeps: Callable[[Job], bool] = lambda _: False
+    ) -> None:
         prefills = self.scheduler.unfinished_prefills()
-        self._reset(adapter, keep_started=in_flight is not InFlight.RECOMPUTE)
+        self._runner.forget()
+        self.scheduler.reset(adapter, keeps)
         for job in prefills:
             job.restarted |= job.row == NO_ROW
-
-    def _reset(self, adapter: str | None = None, *, keep_started: bool = False) -> None:
-        self._runner.forget()
-        self.scheduler.reset(adapter, keep_started=keep_started)
 
     def _abort(self, chosen: Callable[[Job], bool]) -> int:
         jobs = list(filter(chosen, self.scheduler))

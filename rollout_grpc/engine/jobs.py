@@ -48,7 +48,7 @@ class _Job(Sequence):
         """It has a piece to publish."""
         self.resumed = False
         self.restarted = False
-        """A commit has dropped its unfinished prefill, and it has given no result since."""
+        """Its unfinished prefill was dropped with the cache, and it has given no result since."""
 
     @property
     def under_way(self) -> bool:

@@ -101,7 +101,9 @@ class Scheduler(Generic[S]):
             queue = sorted([*self.waiting, *freed], key=attrgetter("arrival"))
             self.waiting = OrderedDict.fromkeys(queue)
 
-    def reset(self, namespace: str | None = None, *, keep_started: bool = False) -> None:
+    def reset(
+        self, namespace: str | None = None, keeps: Callable[[S], bool] = lambda _: False
+    ) -> None:
         """Declares the cache out of date, or one namespace of it.
 
         Its sequences compute theirs again, unless they keep it.
@@ -110,7 +112,7 @@ class Scheduler(Generic[S]):
         for sequence in list(reversed(self.running)):
             if namespace in (None, sequence.namespace):
                 sequence.stale = True
-                if not (keep_started and sequence.started):
+                if not keeps(sequence):
                     self.preempt(sequence)
 
     def isolate(self, sequence: S) -> bool:

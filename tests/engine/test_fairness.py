@@ -68,6 +68,16 @@ def test_a_long_prompt_ends_though_updates_come_faster_than_its_prefill(
 
 
 @both_runners
+def test_a_long_prompt_ends_though_the_prefix_cache_is_reset_again_and_again(folder, old, runner):
+    engine = SteppedEngine(folder, runner=runner, max_step_tokens=20, max_sequences=2)
+    call = engine.start(tokens(400), max_tokens=3)
+    for _ in range(4):
+        engine.step(10)
+        engine.engine.reset_prefix_cache()
+    assert (len(call.token_ids), is_right(call, old)) == (3, True)
+
+
+@both_runners
 @pytest.mark.parametrize("kind", ["scoring", "prompt"])
 def test_a_short_call_does_not_wait_for_a_long_one(long_folder, long_model, runner, kind):
     engine = SteppedEngine(long_folder, runner=runner, kv_cache_tokens=32_768)

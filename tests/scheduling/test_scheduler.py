@@ -63,7 +63,8 @@ class World:
 
     def commit(self):
         namespace = self.rng.choice([None, None, "adapter"])
-        self.scheduler.reset(namespace, keep_started=self.rng.random() < 0.5)
+        keep = self.rng.random() < 0.5
+        self.scheduler.reset(namespace, lambda sequence: keep and sequence.started)
         self.commits, self.unread = self.commits + 1, set()
         for name in [namespace] if namespace else list(self.weights):
             self.weights[name] = f"{name} {self.commits}"
