@@ -14,7 +14,8 @@ if [ -d out/gpu-bundle ]; then
         out/gpu-bundle/*.whl
 fi
 export PYTHONPATH="$PWD:$PWD/clients:$site${PYTHONPATH:+:$PYTHONPATH}"
-export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 GPU_CHECK_DEVICE="$device"
+export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1
+export PYTHONUNBUFFERED=1 GPU_CHECK_DEVICE="$device"
 unset PYTHONDONTWRITEBYTECODE
 if [ "$device" = cpu ]; then
     export CUDA_VISIBLE_DEVICES=

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +22,16 @@ from rollout_grpc.engine.build import build_engine
 from rollout_grpc.engine.options import EngineOptions
 
 _UPDATES = 5
+
+
+class _Discard:
+    """Implements `Outbox`."""
+
+    wants_more, full_since = False, None
+
+    def deliver(self, output: object) -> None:
+        if isinstance(output, Exception):
+            sys.exit(f"A sample failed: {output}")
 
 
 def prepare(job: Job, record: Record) -> None:
@@ -98,7 +107,6 @@ def step(job: Job, record: Record) -> None:
     """A decode step near the end of the samples: by the clock, and by torch's profiler."""
     parts = build_engine(EngineOptions(**_options(job)), print)
     engine, count = parts.engine, job.own // 16
-    outbox: Any = SimpleNamespace(full_since=None, deliver=lambda _: None)
     params = SamplingParams(max_tokens=job.own // 2, ignore_eos=True)
 
     def steps() -> None:
@@ -110,7 +118,7 @@ def step(job: Job, record: Record) -> None:
         for index, prompt in enumerate(job.prompts(context) * job.samples):
             tokens = (*prompt, *job.tokens(job.own // 2, index))
             request = GenerateRequest(prompt_token_ids=tokens, sampling=params)
-            jobs += parts.admission.sample_jobs(request, outbox)
+            jobs += parts.admission.sample_jobs(request, _Discard())
         engine.submit(jobs)
         while engine.step() and not all(each.started for each in jobs):
             pass

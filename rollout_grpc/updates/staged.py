@@ -118,10 +118,11 @@ class StagedWeights(StagedUpdate):
         if self.overwriting:
             self._engine.refuse(SPOILED)
         self._staging.discard()
-        if self._engine.weights_state is WeightsState.SERVED:
-            self._store.release_spares()
-        else:
+        # Only in sleep may the served tensors move: captured graphs hold their addresses.
+        if self._engine.weights_state is WeightsState.FREED:
             self._store.release_all()
+        else:
+            self._store.release_spares()
 
     def _finish(self) -> None:
         self._staging.finish()

@@ -8,8 +8,13 @@ import torch
 from rollout_client import RolloutClient
 from rollout_grpc.core.cuda_driver import Gpu
 from rollout_grpc.core.errors import StartupError
+from rollout_grpc.core.weights import InFlight, Manifest
 from rollout_grpc.engine.build import _room_on_gpu
+from rollout_grpc.engine.changes import WeightsState
+from rollout_grpc.updates.staged import StagedWeights
 from rollout_grpc.weights.cuda_memory import CudaMemory
+from tests.support.engines import SteppedEngine
+from tests.support.faulty import lose_the_gpu
 from tests.support.models import save_checkpoint, tiny_model
 from tests.support.servers import running_server
 
@@ -105,3 +110,26 @@ def test_a_server_keeps_to_its_share_and_gives_it_back_in_sleep(tmp_path):
         assert taken() < dozing - 0.9 * weights
         client.push_weights(model)
         assert len(client.generate([5, 6, 7], max_tokens=4, ignore_eos=True)[0].token_ids) == 4
+
+
+def abandon_an_update(engine):
+    StagedWeights(engine.parts.store, engine.engine, Manifest()).abandon()
+
+
+def test_weights_that_are_spoiled_in_place_keep_their_addresses(model_folder, monkeypatch):
+    engine = SteppedEngine(model_folder, device="cpu", portable=True)
+    monkeypatch.setattr(engine.parts.store, "release_all", pytest.fail)
+    engine.engine.suspend(InFlight.KEEP)
+    engine.step()
+    abandon_an_update(engine)
+    engine.step()
+    assert engine.engine.weights_state is WeightsState.SPOILED
+
+
+def test_an_update_that_loses_the_gpu_ends_an_idle_engine(model_folder, monkeypatch):
+    engine = SteppedEngine(model_folder, device="cpu", portable=True)
+    with pytest.raises(RuntimeError):
+        lose_the_gpu(monkeypatch.setattr)
+    abandon_an_update(engine)
+    with pytest.raises(RuntimeError, match="can no longer use its GPU"):
+        engine.step()

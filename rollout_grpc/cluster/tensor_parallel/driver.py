@@ -16,6 +16,7 @@ from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.model.lora import Lora
 from rollout_grpc.runners.interface import Context, Runner
 from rollout_grpc.scheduling.plan import Span
+from rollout_grpc.weights.memory import empty_caches
 
 P = ParamSpec("P")
 
@@ -122,6 +123,7 @@ class RankWorker:
 
     def allocate(self, slots: int) -> None:
         self._runner.allocate(slots)
+        empty_caches()  # Or a sleep would free the memory of rank 0's GPU alone.
 
     def forget(self) -> None:
         self._runner.forget()
