@@ -19,7 +19,7 @@ from rollout_grpc.sampling.sampler import NO_MASK, SampledTokens, Sampler, Sampl
 _log = logging.getLogger(__name__)
 
 _TRIALS = (
-    # These two take a second step, in which the penalty has seen the first one's token.
+    # These two take more steps, in which the penalty must remember their tokens.
     SamplingParams(temperature=0, repetition_penalty=1.5),
     SamplingParams(temperature=0.7, repetition_penalty=0.8),
     SamplingParams(top_k=5, top_p=0.8),
@@ -69,7 +69,7 @@ def _differences(sampler: Sampler, device: torch.device, vocab_size: int) -> Ite
         penalty = RepetitionPenalty(params.repetition_penalty, np.argsort(-row)[1::2].tolist())
         settings.append(SampleSettings(params, [penalty] * (penalty.factor != 1), 4, True))
 
-    for step, rows in enumerate((len(_TRIALS), 2)):
+    for step, rows in enumerate((len(_TRIALS), 2, 2)):
         numbers = uniforms([random_stream(0, row) for row in range(rows)], [step] * rows)
         right = Sampling(torch.tensor(logits[:rows]), settings[:rows], numbers).read()
         sampling = sampler(to_device(logits[:rows].copy(), device), settings[:rows], numbers)
