@@ -9,10 +9,14 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Compiling only the modules that get imported, when they are, halves the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo bench gpu-bundle gpu-check families soak stubs setup pins test-floor grpcurl
+.PHONY: test test-cuda lint format demo bench gpu-bundle gpu-check families soak stubs setup pins test-floor grpcurl
 
 test: lint grpcurl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# A part of `test`. Without a GPU it runs on a simulated one.
+test-cuda: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/cuda
 
 lint: setup .tools/stubs/.ready
 	$(BIN)/ruff check

@@ -108,6 +108,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     config = RunnerConfig(
         runner=options.runner,
         context=context,
+        max_sequences=options.max_sequences,
         max_step_tokens=step_tokens,
         portable=options.portable,
         deterministic=options.deterministic,
@@ -157,7 +158,8 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     )
     description = (
         f"{served_dtype} on {device}, {torch.get_num_threads()} threads; "
-        f"{selected.name} runner, since {selected.reason}; {can.summary}; "
+        f"{selected.name} runner, since {selected.reason}; {can.summary}"
+        f"{' (this path has not run on a GPU)' if on_gpu else ''}; "
         f"context {context:,} tokens; cache up to {capacity:,} tokens "
         f"({capacity * can.bytes_per_token / 1e9:.2f} GB)"
     )

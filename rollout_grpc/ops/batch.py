@@ -62,6 +62,13 @@ class FlatBatch:
         return to_device(values, self.device)
 
 
+def with_future_tokens(tokens: torch.Tensor, future_tokens: torch.Tensor | None) -> torch.Tensor:
+    """Puts token `i` of the step before in the place of `~i`, with no wait for the device."""
+    if future_tokens is None:
+        return tokens
+    return torch.where(tokens < 0, future_tokens[(~tokens).clamp(min=0)], tokens)
+
+
 def _integers(values: list[int]) -> Integers:
     return np.frombuffer(array("q", values), np.int64)
 

@@ -1,6 +1,6 @@
 """The one object through which a runner reaches a device's operators."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
@@ -41,6 +41,19 @@ class Operators:
             yield
         finally:
             self.attention.finish()
+
+    def replay(
+        self,
+        batch: FlatBatch,
+        cache: KVCache,
+        loras: Sequence[Lora | None],
+        future_tokens: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        """Runs a whole step from a recording and gives its logits, if it has one for the batch."""
+        return None
+
+    def release(self) -> None:
+        """The cache is about to be replaced. Frees whatever depends on it."""
 
     def adapted(
         self, rows: Mapping[Lora, torch.Tensor | slice], row_count: int | None = None

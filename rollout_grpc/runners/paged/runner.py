@@ -12,7 +12,7 @@ from rollout_grpc.model.experts import ExpertRecorder
 from rollout_grpc.multimodal.encoder import Vision
 from rollout_grpc.ops import kv_cache
 from rollout_grpc.ops.attention import IMPLEMENTATION, Attention, ShapeRecorder
-from rollout_grpc.ops.batch import FlatBatch
+from rollout_grpc.ops.batch import FlatBatch, with_future_tokens
 from rollout_grpc.ops.operators import Operators
 from rollout_grpc.runners.interface import Capabilities, Context
 from rollout_grpc.scheduling.plan import Span
@@ -52,6 +52,7 @@ class PagedRunner:
         self.allocate(1)
 
     def allocate(self, slots: int) -> None:
+        self._operators.release()
         self._cache = kv_cache.KVCache(self._shapes, slots, self._dtype, self._device)
         self._operators.recurrence.clear()
         # By slot. Sequences that want routed experts share slots only with others that do.
@@ -71,8 +72,14 @@ class PagedRunner:
         special = [c for c in contexts if c.lora or c.images or c.routing]
         loras = dict.fromkeys(context.lora for context in special if context.lora)
         routed = any(context.routing for context in special)
+        parts = list(self._image_rows(self._vision, batch, contexts)) if self._vision else []
+        if not (routed or parts or self._recurrence):
+            adapters = [context.lora for context in contexts] if loras else []
+            logits = operators.replay(batch, self._cache, adapters, future_tokens)
+            if logits is not None:
+                return logits
         with ExitStack() as hooks:
-            if self._vision and (parts := list(self._image_rows(self._vision, batch, contexts))):
+            if self._vision and parts:
                 hooks.enter_context(self._vision.embedded(parts))
             if loras:
                 rows = {lora: batch.rows_of([c.lora is lora for c in contexts]) for lora in loras}
@@ -90,12 +97,10 @@ class PagedRunner:
     ) -> torch.Tensor:
         inputs = batch.tensor(np.concatenate([batch.token_ids, batch.positions, batch.logit_rows]))
         tokens, positions, logit_rows = inputs.tensor_split((batch.rows, 2 * batch.rows))
-        if future_tokens is not None:
-            tokens = torch.where(tokens < 0, future_tokens[(~tokens).clamp(min=0)], tokens)
         if self._recurrence:
             self._recurrence.prepare(batch)
         logits: torch.Tensor = self._model(
-            input_ids=tokens[None],
+            input_ids=with_future_tokens(tokens, future_tokens)[None],
             position_ids=positions[None],
             logits_to_keep=logit_rows,
             use_cache=False,

@@ -3,12 +3,14 @@
 import logging
 import random
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from transformers import PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.model.conventions import dtype_of
+from rollout_grpc.model.loading import one_line
 from rollout_grpc.runners.interface import Context, Runner
 from rollout_grpc.scheduling.plan import Span
 
@@ -26,6 +28,9 @@ _STEPS = [
 _SLOTS = 22
 # Some models rule tokens out with the lowest number that there is.
 _RULED_OUT = -1e4
+_FLOAT32_TOLERANCE = 2e-4
+# For all the rows together. It allows for a few whose tokens rounding has sent to other experts.
+_ROUGH_TOLERANCE = 0.15
 
 
 class NotCausalError(StartupError):
@@ -47,7 +52,31 @@ class ParityCheck:
         own = [_own_logits(model, sequence) for sequence in self._tokens]
         self._model, self._dtype = model, dtype
         self._require_same(own[0][:3], own[1][:3])
-        self._expected = torch.cat([own[i][a:b] for step in _STEPS for i, a, b in step])
+        self._expected = _in_step_order(own)
+        self._tolerance = _ROUGH_TOLERANCE if dtype == torch.float32 else self._own_rounding()
+        """For the error of most rows."""
+        self.failure = ""
+        """Why the latest attempt failed."""
+
+    def _own_rounding(self) -> float:
+        """How far rounding takes this model's logits, and some more.
+
+        It shows when the embeddings move by a rounding error, which changes all later roundings.
+        """
+        eps, generator = torch.finfo(self._dtype).eps, torch.Generator().manual_seed(0)
+
+        def shake(_: object, __: object, embeddings: torch.Tensor) -> torch.Tensor:
+            noise = torch.empty(embeddings.shape).uniform_(-eps, eps, generator=generator)
+            return (embeddings * (1 + noise.to(embeddings.device))).to(embeddings.dtype)
+
+        error = 0.0
+        with (
+            suppress(NotImplementedError, AttributeError),  # It has no module for its embeddings.
+            self._model.get_input_embeddings().register_forward_hook(shake),
+        ):
+            shaken = [_own_logits(self._model, sequence) for sequence in self._tokens]
+            error = _usual_error(_in_step_order(shaken), self._expected)
+        return 2 * error + eps if error else _ROUGH_TOLERANCE
 
     def require_causal(self, length: int) -> None:
         """Refuses a model that looks ahead in a sequence of this length."""
@@ -65,8 +94,13 @@ class ParityCheck:
                 "its logits at one position depend on the tokens after it."
             )
 
-    def attempt(self, build: Callable[[], Runner], slack: int = 1) -> Runner | None:
-        """The runner, if it can be built and reproduces the model."""
+    def attempt(
+        self, build: Callable[[], Runner], slack: int = 1, *, rough: bool = False
+    ) -> Runner | None:
+        """The runner, if it can be built and reproduces the model.
+
+        Unless the check is `rough`, in 16 bits it may err little more than the model itself does.
+        """
         try:
             runner = build()
             runner.allocate(_SLOTS)
@@ -75,10 +109,21 @@ class ParityCheck:
                 runner.forward([self._span(*part) for part in step], [contexts[p[0]] for p in step])
                 for step in _STEPS
             ]
-            return runner if agree(torch.cat(logits), self._expected, self._dtype, slack) else None
-        except Exception:  # A model that is called in a way it does not expect may raise anything.
+            self.failure = self._difference(torch.cat(logits), slack, rough=rough)
+        except Exception as error:  # A model called in a way it does not expect may raise anything.
             _log.debug("A runner failed the parity check.", exc_info=True)
-            return None
+            self.failure = f"{type(error).__name__}: {one_line(error)}"
+        return None if self.failure else runner
+
+    def _difference(self, logits: torch.Tensor, slack: int, *, rough: bool) -> str:
+        if logits.shape != self._expected.shape:
+            return f"their shape is {list(logits.shape)}, not {list(self._expected.shape)}"
+        if not agree(logits, self._expected, self._dtype, slack):
+            worst = float(_errors(logits, self._expected).max())
+            return f"a row is off by {worst:.2g} of its size"
+        if not rough and (usual := _usual_error(logits, self._expected)) > self._tolerance:
+            return f"they are off by {usual:.2g}, and rounding explains {self._tolerance:.2g}"
+        return ""
 
     def _span(self, sequence: int, start: int, stop: int) -> Span:
         slots, token_ids = _SEQUENCES[sequence][:stop], self._tokens[sequence][start:stop]
@@ -93,7 +138,25 @@ def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, slac
         return False
     error = logits.float().clamp(min=_RULED_OUT) - expected.float().clamp(min=_RULED_OUT)
     scale = expected[expected > _RULED_OUT].float().norm()
-    return bool(error.norm() <= slack * (2e-4 if dtype == torch.float32 else 0.15) * scale)
+    tolerance = _FLOAT32_TOLERANCE if dtype == torch.float32 else _ROUGH_TOLERANCE
+    return bool(error.norm() <= slack * tolerance * scale)
+
+
+def _errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Of each row, relative to its size."""
+    error = logits.float().clamp(min=_RULED_OUT) - expected.clamp(min=_RULED_OUT)
+    sizes = expected.masked_fill(expected <= _RULED_OUT, 0).norm(dim=-1)
+    errors: torch.Tensor = error.norm(dim=-1) / sizes.clamp(min=1e-30)
+    return errors
+
+
+def _usual_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Three rows of four err by no more."""
+    return float(_errors(logits, expected).quantile(0.75))
+
+
+def _in_step_order(logits: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([logits[i][a:b] for step in _STEPS for i, a, b in step])
 
 
 def _own_logits(model: PreTrainedModel, token_ids: list[int]) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Chooses how to run a model, and refuses one that would not be served exactly."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from rollout_grpc.runners.selection.parity import NotCausalError, ParityCheck
 from rollout_grpc.runners.selection.probes import flat_obstacle, reads_cache_length
 from rollout_grpc.runners.selection.upcast import upcast
 
+_log = logging.getLogger(__name__)
+
 FLAT, NATIVE = "flat", "native"
 _LONG = 512
 # A 16-bit model may have rounded tables of its own, which its cache and its forward pass use in
@@ -41,6 +44,7 @@ _FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward
 class RunnerConfig:
     runner: str | None
     context: int
+    max_sequences: int
     max_step_tokens: int
     portable: bool
     deterministic: bool
@@ -73,6 +77,9 @@ def select_runner(
             "This model cannot be served exactly: what a token attends to depends on where the "
             "prompt ends, which a forward pass over the whole sequence does not know."
         )
+    if model.device.type == "cuda":
+        # It would build a plan for every new length of keys.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return _Selection(model, images, config, progress).choose()
 
 
@@ -116,12 +123,12 @@ class _Selection:
         if not obstacle and (runner := self._flat(hybrid)):
             fits = _HYBRID_FITS if hybrid else _FLAT_FITS
             return self._selected(runner, FLAT, "--runner asks for it" if forced else fits)
+        obstacle = obstacle or f"{_FLAT_DIFFERS} ({self._parity.failure})"
         if forced:
             raise StartupError(
-                f"The flat runner cannot serve this model exactly: {obstacle or _FLAT_DIFFERS}. "
-                "Leave --runner out."
+                f"The flat runner cannot serve this model exactly: {obstacle}. Leave --runner out."
             )
-        return self._native(obstacle or _FLAT_DIFFERS)
+        return self._native(obstacle)
 
     def _hybrid_obstacle(self, forced: bool) -> str | None:
         """The portable scan is for checking. It reads a prompt more slowly than the model's own."""
@@ -138,28 +145,32 @@ class _Selection:
                 partial(PagedRunner, *parts, hybrid=True, cache_dtype=torch.float32)
             )
         use_attention(model, own)
-        return None if exact else _FLAT_DIFFERS
+        return None if exact else f"{_FLAT_DIFFERS} ({parity.failure})"
 
     def _flat(self, hybrid: bool) -> Runner | None:
         model = self._model
         own = model.config.get_text_config(decoder=True)._attn_implementation
         for operators in self._operators(paged=True):
-            build = partial(
-                PagedRunner, model, operators, self._recorder, self._vision, hybrid=hybrid
-            )
-            if runner := self._parity.attempt(build):
+            if runner := self._parity.attempt(partial(self._paged_runner, operators, hybrid)):
                 return runner
         use_attention(model, own)
         return None
 
+    def _paged_runner(self, operators: Operators, hybrid: bool = False) -> Runner:
+        return PagedRunner(self._model, operators, self._recorder, self._vision, hybrid=hybrid)
+
     def _native(self, reason: str) -> SelectedRunner:
         for support in self._exact_cache_support():
             for operators in self._operators(paged=False):
-                if runner := self._parity.attempt(partial(self._native_runner, support, operators)):
+                build = partial(self._native_runner, support, operators)
+                # The last resort. Its use of the cache has been judged in float32.
+                rough = isinstance(operators, PortableOperators)
+                if runner := self._parity.attempt(build, rough=rough):
                     return self._selected(runner, NATIVE, reason)
         raise StartupError(
             f"This model cannot be served exactly in {self._dtype}: "
-            "its logits for a sequence's start differ from those for the whole sequence."
+            "its logits for a sequence's start differ from those for the whole sequence "
+            f"({self._parity.failure})."
         )
 
     def _native_runner(self, support: CacheSupport, operators: Operators) -> Runner:
@@ -172,7 +183,8 @@ class _Selection:
         for slack in (1,) if parity is self._parity else (1, _ROUNDED_CONSTANTS):
             for support in self._cache_candidates():
                 with precision():
-                    exact = parity.attempt(partial(self._native_runner, support, portable), slack)
+                    build = partial(self._native_runner, support, portable)
+                    exact = parity.attempt(build, slack, rough=True)
                 if exact:
                     yield support
         # Such a model mixes tokens in a way of its own, which may show only in a long text.
@@ -206,14 +218,28 @@ class _Selection:
 
     def _operators(self, *, paged: bool) -> Iterator[Operators]:
         """From the fastest on. Asking for the next ones takes the last ones out of the model."""
-        if not self._config.portable and self._model.device.type == "cpu":
-            tuned = CpuOperators(self._model, deterministic=self._config.deterministic, paged=paged)
+        if not self._config.portable and (tuned := self._tuned_operators(paged=paged)):
             yield tuned
             self._progress(
-                "The tuned operators do not reproduce this model's logits; leaving them out"
+                "The tuned operators do not reproduce this model's logits; leaving them out "
+                f"({self._parity.failure})"
             )
             tuned.uninstall()
         yield PortableOperators(self._model)
+
+    def _tuned_operators(self, *, paged: bool) -> Operators | None:
+        model, config = self._model, self._config
+        if model.device.type == "cpu":
+            return CpuOperators(model, deterministic=config.deterministic, paged=paged)
+        if model.device.type != "cuda":
+            return None
+        try:
+            from rollout_grpc.runners.selection.cuda import CudaSelection
+        except ImportError as error:  # Torch comes with Triton on Linux alone.
+            _log.warning("Leaving out the tuned operators for CUDA: %s", error)
+            return None
+        selection = CudaSelection(model, config.max_sequences, config.context)
+        return selection.operators(self._paged_runner if paged else None)
 
     def _selected(self, runner: Runner, name: str, reason: str) -> SelectedRunner:
         if self._image_parity and not self._image_parity.passes(runner):

@@ -1,0 +1,1 @@
+"""Operators for CUDA: Triton kernels, fused projections and graphs of decode steps."""

@@ -1,0 +1,155 @@
+"""Decode steps as CUDA graphs, which launch a whole forward pass with one call from the host."""
+
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from rollout_grpc.model.loading import one_line
+from rollout_grpc.model.lora import Lora
+from rollout_grpc.ops.batch import NO_SLOT, FlatBatch, with_future_tokens
+from rollout_grpc.ops.cuda.attention import Decodes, TritonAttention
+from rollout_grpc.ops.cuda.lora import MAX_TOTAL_RANK, NO_ADAPTER, AdapterBank, total_rank
+from rollout_grpc.ops.kv_cache import KVCache
+
+_log = logging.getLogger(__name__)
+
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32))
+# A longer sequence moves the slot table, and the graphs are captured again.
+_RESERVED_POSITIONS = 16_384
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: torch.Tensor
+
+
+class DecodeGraphs:
+    """A graph for each of a few batch sizes, with adapters and without. Batches are padded to them.
+
+    The first step of a size runs eagerly, which also builds its kernels, and is then captured.
+    A graph holds addresses. An update leaves them as they are, and a sleep, which does not, begins
+    with a `release`.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, attention: TritonAttention, sequences: int, context: int
+    ) -> None:
+        self._model, self._attention = model, attention
+        self._modules = dict(model.named_modules())
+        self.largest = min(sequences, _SIZES[-1])
+        self._reserved = sequences, min(context, _RESERVED_POSITIONS)
+        self.release()
+
+    def release(self) -> None:
+        """Frees all that it holds on the device."""
+        self._graphs: dict[tuple[int, bool], _Graph] = {}
+        self._bank: AdapterBank | None = None
+        self._logits = torch.empty(0)
+        self._table_shape: tuple[int, ...] = ()
+        self.failure = ""
+        """Why a capture failed. None is tried again before the next `release`."""
+
+    def run(
+        self,
+        batch: FlatBatch,
+        cache: KVCache,
+        loras: Sequence[Lora | None],
+        future_tokens: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        """The step's logits, unless no graph can take it.
+
+        `loras` are in the order in which the spans were given, or empty if no span has one.
+        """
+        if self.failure or not batch.rows == len(batch.spans) <= self.largest:
+            return None
+        adapters = [lora for lora in dict.fromkeys(loras) if lora]
+        if adapters and not self._load(adapters):
+            return None
+        cache.reserve(*self._reserved)
+        cache.assign(batch)
+        if cache.table.shape != self._table_shape:
+            self._graphs.clear()
+            self._table_shape = cache.table.shape
+        # The largest comes first, so that all the others fit in the memory that it leaves.
+        size = next(size for size in _SIZES if size >= batch.rows) if self._graphs else _SIZES[-1]
+        size = min(size, self.largest)
+        inputs = batch.tensor(self._inputs(batch, loras, size))
+        inputs[0] = with_future_tokens(inputs[0], future_tokens)
+        logit_rows = inputs[1, : len(batch.logit_rows)]
+        if captured := self._graphs.get((size, bool(adapters))):
+            captured.inputs.copy_(inputs)
+            captured.graph.replay()
+            return self._logits.index_select(0, logit_rows)
+        bank = self._bank if adapters else None
+        logits = self._forward(inputs, cache, bank)
+        try:
+            self._capture(inputs, cache, bank, logits)
+        except RuntimeError as error:
+            self.release()
+            self.failure = one_line(error)
+            _log.warning("Decode steps go on without CUDA graphs: %s", self.failure)
+        return logits.index_select(0, logit_rows)
+
+    def _load(self, adapters: Collection[Lora]) -> bool:
+        """Returns whether the bank can hold them."""
+        if self._bank and all(lora in self._bank.numbers for lora in adapters):
+            return True
+        if total_rank(adapters) > MAX_TOTAL_RANK:
+            return False
+        if not (self._bank and self._bank.has_room_for(adapters)):
+            self._graphs.clear()
+            self._bank = AdapterBank(self._modules, adapters)
+        self._bank.load(adapters)
+        return True
+
+    def _inputs(self, batch: FlatBatch, loras: Sequence[Lora | None], size: int) -> np.ndarray:
+        """Token ids, logit rows, adapters, slots to write, and then the fields of `Decodes`."""
+        inputs = np.zeros((4 + len(Decodes._fields), size), np.int64)
+        tokens, logit_rows, numbers, writes, *fields = inputs
+        writes[:], fields[Decodes._fields.index("positions")][:] = NO_SLOT, -1
+        fields[Decodes._fields.index("rows")][:] = np.arange(size)
+        tokens[: batch.rows], writes[: batch.rows] = batch.token_ids, batch.writes
+        logit_rows[: len(batch.logit_rows)] = batch.logit_rows
+        if loras and self._bank:
+            known = {None: NO_ADAPTER} | dict(self._bank.numbers.items())
+            numbers[: batch.rows] = [known[loras[index]] for index in batch.order]
+        inputs[4:, : batch.rows] = Decodes.describe(batch)
+        return inputs
+
+    def _forward(
+        self, inputs: torch.Tensor, cache: KVCache, bank: AdapterBank | None
+    ) -> torch.Tensor:
+        tokens, _, numbers, writes, *fields = inputs
+        decodes = Decodes(*fields)
+        self._attention.prepare_decodes(cache, writes, decodes, cache.table.shape[1])
+        with ExitStack() as stack:
+            stack.callback(self._attention.finish)
+            if bank:
+                stack.enter_context(bank.applied(numbers))
+            logits: torch.Tensor = self._model(
+                input_ids=tokens[None],
+                position_ids=decodes.positions.clamp(min=0)[None],
+                use_cache=False,
+                step_attention=self._attention,
+            ).logits
+        return logits[0]
+
+    def _capture(
+        self, inputs: torch.Tensor, cache: KVCache, bank: AdapterBank | None, like: torch.Tensor
+    ) -> None:
+        if not self._graphs:
+            self._pool, self._logits = torch.cuda.graph_pool_handle(), torch.empty_like(like)
+        graph = torch.cuda.CUDAGraph()
+        with (
+            # A capture that fails would leave this thread on the stream that it used.
+            torch.cuda.stream(torch.cuda.current_stream()),
+            # Another thread may be staging an update meanwhile.
+            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+        ):
+            self._logits[: len(like)] = self._forward(inputs, cache, bank)
+        self._graphs[len(like), bank is not None] = _Graph(graph, inputs)
