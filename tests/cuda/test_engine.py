@@ -199,5 +199,5 @@ def test_bfloat16_errs_no_more_than_the_model_itself(family, gpu, tmp_path):
 def test_the_native_runner_has_the_fused_modules(tmp_path):
     model = tiny_model(**ONE_LAYER)
     engine = started(model, tmp_path, runner="native")
-    assert f"{FUSED}, stacked projections (this" in engine.parts.description
+    assert f"{FUSED}, stacked projections" in engine.parts.description
     assert follows(engine.generate(PROMPT[:5], max_tokens=3), model)
