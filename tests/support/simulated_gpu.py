@@ -96,6 +96,9 @@ class SimulatedGpu:
         on_gpu = reads_gpu if target is None else target.type == "cuda"
         if not (reads_gpu or on_gpu):
             return operator(*args, **kwargs)
+        if operator.overloadpacket in (aten.to, aten.item, aten.is_nonzero):
+            with _Operators():  # Inference mode hands these over whole, which hides their copies.
+                return operator.decompose(*args, **kwargs)
         self._check(operator, args, kwargs, tensors, on_gpu)
         host_args, host_kwargs = _on_host((args, kwargs))
         if host_kwargs.get("device"):
