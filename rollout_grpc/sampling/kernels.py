@@ -5,8 +5,6 @@ weight is `exp(-gap)`. Its *key* is an int64 with the gap's bits above its id, s
 probability falls, and no two are equal. Truncation searches among keys, and sorts nothing.
 """
 
-# mypy: allow-untyped-decorators, disable-error-code="import-untyped"
-
 import triton
 import triton.language as tl
 
