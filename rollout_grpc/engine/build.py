@@ -21,7 +21,6 @@ from rollout_grpc.model.devices import fast_dtype, free_memory, pick_device, use
 from rollout_grpc.model.loading import Checkpoint
 from rollout_grpc.multimodal.loading import load_preprocessors
 from rollout_grpc.runners.interface import Capabilities, Runner
-from rollout_grpc.runners.paged.deterministic import AdaptersApart
 from rollout_grpc.runners.selection.select import RunnerConfig, select_runner
 from rollout_grpc.sampling.selection import select_sampler
 from rollout_grpc.scheduling.cache_manager import CacheManager
@@ -116,8 +115,6 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
     selected = select_runner(model, images, config, progress)
     runner = hooks.runner(selected.runner)
     can = runner.capabilities
-    if options.deterministic and can.batch_invariant and not can.adapters_batch_invariant:
-        runner = AdaptersApart(runner)
     text_config = checkpoint.config.get_text_config(decoder=True)
     sampler = select_sampler(
         device, text_config.vocab_size, _step_logits(options), portable=options.portable

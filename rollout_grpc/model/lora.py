@@ -57,6 +57,14 @@ def adapted(
         yield
 
 
+def check_rows(name: str, rows: int, row_count: int | None) -> None:
+    if row_count not in (None, rows):
+        raise PreconditionError(
+            f"{name!r} does not see one row for each token, so it cannot be adapted for some "
+            "requests only. Push the adapter merged, or leave this module out of it."
+        )
+
+
 def _add_lora(
     name: str,
     parts: list[tuple[LoraFactors, torch.Tensor | slice]],
@@ -66,11 +74,7 @@ def _add_lora(
     output: torch.Tensor,
 ) -> torch.Tensor:
     x, flat = inputs[0].flatten(0, -2), output.flatten(0, -2)
-    if row_count not in (None, len(x)):
-        raise PreconditionError(
-            f"{name!r} does not see one row for each token, so it cannot be adapted for some "
-            "requests only. Push the adapter merged, or leave this module out of it."
-        )
+    check_rows(name, len(x), row_count)
     for (a, b, scale, reduce), indices in parts:
         if not isinstance(indices, slice) and len(indices) == len(x):
             indices = slice(None)

@@ -25,7 +25,7 @@ class Operators:
         self.attention, self.summary = attention, summary
         self.recurrence = Recurrence()
         self.batch_invariant = False
-        """Without an adapter, a token's logits are the same bits in every batch."""
+        """A token's logits are the same bits in every batch, with or without an adapter."""
         self.hooked = False
         """Modules have hooks in this step, so none may be bypassed."""
         self._modules = dict(model.named_modules())
@@ -60,6 +60,12 @@ class Operators:
     ) -> AbstractContextManager[None]:
         """Within the block, each adapter acts on its rows."""
         return adapted(self._modules, rows, row_count)
+
+    def forget(self) -> None:
+        """The weights may have changed, so no later step may read what was made from them."""
+
+    def release(self) -> None:
+        """Frees the memory that it keeps from step to step."""
 
     def replace_forward(self, module: nn.Module, forward: Callable[..., object]) -> None:
         module.forward = forward

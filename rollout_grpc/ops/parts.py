@@ -77,18 +77,28 @@ def gated_mlp_of(module: nn.Module) -> GatedMlp | None:
     children = dict(module.named_children())
     if len(children) != 4 or sum(type(child) is nn.Linear for child in children.values()) != 3:
         return None
-    stand_in: Any = copy.copy(module)
-    stand_in._modules = {name: partial(_Call, child) for name, child in children.items()}
-    try:
-        formula = type(module).forward(stand_in, _Formula())
-    except Exception:  # It does something else to its input, and may raise anything.
-        return None
-    match formula:
+    match _formula_of(module):
         case _Call(down, _Product(_Call(activation, _Call(gate, x)), _Call(up, same))) if (
             x is same and type(x) is _Formula and {type(m) for m in (gate, up, down)} == {nn.Linear}
         ):
             kind = _activation_of(activation)
             return GatedMlp(gate, up, down, kind) if kind else None
+    return None
+
+
+def joined_mlp_of(module: nn.Module) -> GatedMlp | None:
+    """Likewise for one whose `gate` and `up` are one layer, with the gate's outputs first."""
+    children = dict(module.named_children())
+    if len(children) != 3 or sum(type(child) is nn.Linear for child in children.values()) != 2:
+        return None
+    match _formula_of(module):
+        case _Call(down, _Product(_Half(both, 1), _Call(activation, _Half(same, 0)))) if (
+            both is same
+            and type(both.argument) is _Formula
+            and type(both.module) is type(down) is nn.Linear
+        ):
+            kind = _activation_of(activation)
+            return GatedMlp(both.module, both.module, down, kind) if kind else None
     return None
 
 
@@ -145,11 +155,28 @@ class _Call(_Formula):
     module: Any
     argument: object
 
+    def chunk(self, chunks: int, dim: int) -> "tuple[_Half, ...]":
+        return (_Half(self, 0), _Half(self, 1)) if (chunks, dim) == (2, -1) else ()
+
+
+@dataclass
+class _Half(_Formula):
+    whole: _Call
+    index: int
+
 
 @dataclass
 class _Product(_Formula):
     left: object
     right: object
+
+
+def _formula_of(module: nn.Module) -> object:
+    stand_in: Any = copy.copy(module)
+    stand_in._modules = {name: partial(_Call, child) for name, child in module.named_children()}
+    with suppress(Exception):  # It does something else to its input, and may raise anything.
+        return type(module).forward(stand_in, _Formula())
+    return None
 
 
 def _activation_of(module: nn.Module) -> str | None:

@@ -46,9 +46,7 @@ class Capabilities:
     takes_future_tokens: bool
     """A span may name a token that is still on the device."""
     batch_invariant: bool
-    """A token's logits are the same bits in every batch."""
-    adapters_batch_invariant: bool
-    """That holds under an adapter too."""
+    """A token's logits are the same bits in every batch, with or without an adapter."""
 
 
 class Runner(Protocol):

@@ -27,7 +27,7 @@ def test_without_a_compiler_only_speed_is_lost(folder, old, monkeypatch):
 
 def test_a_tuned_operator_that_is_wrong_is_dropped_at_start_up(old, tmp_path, monkeypatch):
     model = tiny_model(hidden_act="relu")
-    monkeypatch.setattr("rollout_grpc.ops.cpu.operators.can_fuse", lambda decoder, _: True)
+    monkeypatch.setattr("rollout_grpc.ops.parts._activation_of", lambda _: "silu")
     engine = SteppedEngine(save_checkpoint(model, tmp_path))
     assert any("do not reproduce" in line for line in engine.lines)
     call = engine.generate([1, 2], max_tokens=8)

@@ -5,17 +5,40 @@ from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 
 import torch
 
+LORA_ROWS = 4
+MAX_GROUP = 4
+"""The most rows that are interleaved in one vector."""
+KINDS = {"attention": 0, "silu": 1, "gelu_tanh": 2}
+
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weight bias") + _fields(c_int64, "outputs inputs")
+    _fields_ = _fields(c_void_p, "weight bias halves") + _fields(
+        c_int64, "outputs inputs module first"
+    )
+
+
+class Factors(Structure):
+    _fields_ = (
+        _fields(c_void_p, "a b") + _fields(c_int64, "rank outputs") + _fields(c_float, "scale")
+    )
+
+
+class Adapters(Structure):
+    _fields_ = _fields(c_void_p, "tiles") + _fields(c_int64, "count")
 
 
 class Norm(Structure):
-    _fields_ = _fields(c_void_p, "weight") + _fields(c_float, "epsilon")
+    _fields_ = (
+        _fields(c_void_p, "weight") + _fields(c_int64, "size") + _fields(c_float, "epsilon offset")
+    )
+
+
+class Rotary(Structure):
+    _fields_ = _fields(c_int64, "pairs adjacent width second")
 
 
 class Batch(Structure):
@@ -32,17 +55,15 @@ class Attention(Structure):
     )
 
 
-class Decoder(Structure):
+class Block(Structure):
     _fields_ = (
-        _fields(Linear, "query key value output gate up down")
-        + _fields(Norm, "attention_norm query_norm key_norm feed_forward_norm")
+        _fields(c_int64, "kind residual")
+        + _fields(Norm, "before after")
+        + _fields(Linear * 3, "inputs")
+        + _fields(Linear, "output")
+        + _fields(Norm, "query_norm key_norm")
+        + _fields(Rotary, "rotary")
         + _fields(Attention, "attention")
-    )
-
-
-class Activations(Structure):
-    _fields_ = _fields(
-        c_void_p, "hidden cos sin normed queries keys values attended gates ups interleaved"
     )
 
 
@@ -57,16 +78,30 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 
 def declare(library: ctypes.CDLL) -> ctypes.CDLL:
-    batch = POINTER(Batch)
+    batch, linear, adapters = POINTER(Batch), POINTER(Linear), POINTER(Adapters)
     entry_points: dict[str, tuple[type | None, list[type]]] = {
         "scan": (None, [POINTER(Scan), c_int64]),
         "scratch_bytes": (c_int64, [batch]),
         "interleaved_bytes": (c_int64, [c_int64, c_int64]),
-        "linear": (None, [POINTER(Linear), *[c_void_p] * 3, c_int64, c_int64]),
+        "activation_bytes": (c_int64, [c_int64, c_int64]),
+        "linear": (None, [linear, *[c_void_p] * 3, *[c_int64] * 3]),
+        "grouped_linear": (None, [linear, c_void_p, c_int64, *[c_void_p] * 4, c_int64]),
+        "adapt": (None, [adapters, linear, c_void_p, c_void_p, c_int64]),
+        "norm": (None, [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64]),
+        "halve": (c_int64, [c_void_p, c_void_p, c_int64, c_int64]),
         "attention": (None, [POINTER(Attention), batch, *[c_void_p] * 5, c_int64]),
-        "decoders": (
+        "blocks": (
             None,
-            [POINTER(Decoder), c_int64, batch, POINTER(Activations), c_void_p, c_int64],
+            [
+                POINTER(Block),
+                c_int64,
+                c_void_p,
+                batch,
+                c_void_p,
+                adapters,
+                *[c_void_p] * 2,
+                *[c_int64] * 3,
+            ],
         ),
     }
     for name, (result, arguments) in entry_points.items():

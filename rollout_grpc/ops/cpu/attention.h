@@ -60,11 +60,11 @@ static int64_t list_visits(const Attention *a, const Batch *batch, Tile tile, Vi
 
 // One cached key as floats: itself, or a copy in `spare`.
 INLINE const float *as_floats(const Element *p, int64_t size, float *spare) {
-#ifdef BFLOAT16
-    for (int64_t d = 0; d < size; d++) spare[d] = widen(p[d]);
-    return spare;
-#else
+#ifdef FLOAT32
     return p;
+#else
+    widen_many(p, size, spare);
+    return spare;
 #endif
 }
 

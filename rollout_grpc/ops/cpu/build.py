@@ -18,7 +18,7 @@ from rollout_grpc.ops.cpu import abi
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
-_ELEMENTS = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
+_ELEMENTS = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16", torch.float16: "-DFLOAT16"}
 
 
 class KernelsUnavailableError(Exception):

@@ -1,114 +1,144 @@
-"""Runs a stack of Llama-style decoder layers as one kernel, in place of forty operators each."""
+"""Runs an MLP, attention or a stack of whole layers as one kernel, in place of many operators."""
 
 import ctypes
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from torch import nn
 
-from rollout_grpc.ops.attention import AttentionOptions
 from rollout_grpc.ops.cpu import abi
-from rollout_grpc.ops.cpu.attention import KernelAttention, describe_attention
-from rollout_grpc.ops.cpu.linear import describe_linear, room_to_interleave
+from rollout_grpc.ops.cpu.attention import KernelAttention
+from rollout_grpc.ops.cpu.modules import Kernels, describe_norm, rows_of
+from rollout_grpc.ops.layers import Block, Form, SelfAttention, arguments_of
+from rollout_grpc.ops.parts import GatedMlp, RmsNorm
 
-# Decoders whose layers are known to be the one in decoder.h, and that do nothing between two of
-# them. The start-up check confirms it.
-_DECODERS = {
-    f"transformers.models.{name.lower()}.modeling_{name.lower()}.{name}Model"
-    for name in ("Llama", "Qwen2", "Qwen3")
-}
+Angles = tuple[torch.Tensor, torch.Tensor] | None
 
 
-def can_fuse(decoder: Any, dtype: torch.dtype) -> bool:
-    known = f"{type(decoder).__module__}.{type(decoder).__name__}" in _DECODERS
-    return known and all(_is_plain(layer, dtype) for layer in decoder.layers)
+class FusedBlocks:
+    """The blocks of `forms`, one after another."""
 
-
-def _is_plain(layer: Any, dtype: torch.dtype) -> bool:
-    """Not a layer that is sharded, or has anything else hooked into it."""
-    return (
-        layer.mlp.config.hidden_act == "silu"
-        and not any(m._forward_hooks or m._forward_pre_hooks for m in layer.modules())
-        and layer.mlp.up_proj.weight.shape[0] == layer.mlp.config.intermediate_size
-        and all(
-            type(p.data) is torch.Tensor and p.dtype == dtype and p.is_contiguous()
-            for p in layer.parameters()
-        )
-    )
-
-
-class FusedDecoder:
-    """Stands in for `decoder.forward`, and leaves it the steps whose size `wanted` declines."""
-
-    def __init__(self, decoder: Any, wanted: Callable[[int], bool]) -> None:
-        self._decoder, self._own_forward, self._wanted = decoder, decoder.forward, wanted
-        self._layers = layers = list(decoder.layers)
-        self._parameters = [parameter for layer in layers for parameter in layer.parameters()]
-        query, key, value, _, gate, up, _ = (part.out_features for part in _linears(layers[0]))
-        width = layers[0].self_attn.q_proj.in_features
-        self._scratch_widths = (width, query, key, value, query, gate, up)
+    def __init__(
+        self,
+        kernels: Kernels,
+        forms: Sequence[Form],
+        norms: Mapping[nn.Module, RmsNorm],
+        *,
+        residual: bool,
+    ) -> None:
+        self._kernels, self._norms, self._residual = kernels, norms, residual
+        self._blocks = [block for form in forms for block in form.blocks]
+        self._attending = [
+            index
+            for index, form in enumerate(forms)
+            for block in form.blocks
+            if isinstance(block.inner, SelfAttention)
+        ]
+        self._parameters = [parameter for form in forms for parameter in form.module.parameters()]
         self._addresses: list[int] = []
-        self._description: ctypes.Array[abi.Decoder] = (abi.Decoder * len(layers))()
+        self._halves: object = None
+        self._describe()
+        self._width = self._description[0].output.outputs
+        self._widest = max(
+            max(linear.inputs, linear.outputs)
+            for block in self._description
+            for linear in (*block.inputs, block.output)
+        )
+        self.angles: list[Angles] = [None] * len(forms)
+        """What each of the modules was given in this step."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        step, decoder = kwargs.get("step_attention"), self._decoder
-        if args or not isinstance(step, KernelAttention) or not self._wanted(step.batch.rows):
-            return self._own_forward(*args, **kwargs)
-        if (hidden := kwargs.get("inputs_embeds")) is None:
-            hidden = decoder.embed_tokens(kwargs["input_ids"])
-        hidden = self._run(hidden, step, *decoder.rotary_emb(hidden, kwargs["position_ids"]))
-        return BaseModelOutputWithPast(last_hidden_state=decoder.norm(hidden))
+    def takes(self, hidden: torch.Tensor, step: object) -> bool:
+        adapters = self._kernels.adapters
+        return (
+            self._kernels.takes(hidden)
+            and hidden.shape[-1] == self._width
+            and (not adapters or adapters.row_count in (None, rows_of(hidden)))
+            and (
+                not self._attending
+                or (isinstance(step, KernelAttention) and step.batch.rows == rows_of(hidden))
+            )
+        )
 
-    def _run(
-        self, hidden: torch.Tensor, step: KernelAttention, cos: torch.Tensor, sin: torch.Tensor
-    ) -> torch.Tensor:
-        hidden, cos, sin = hidden.contiguous(), cos.contiguous(), sin.contiguous()
-        rows = step.batch.rows
-        scratch = hidden.new_empty(rows * sum(self._scratch_widths))
-        buffers = [scratch.data_ptr()]
-        for width in self._scratch_widths[:-1]:
-            buffers.append(buffers[-1] + rows * width * scratch.itemsize)
-        interleaved = room_to_interleave(step.kernels, rows, max(self._scratch_widths))
-        buffers.append(interleaved.data_ptr())
-        self._describe([step.next_layer() for _ in self._layers])
-        step.kernels.rollout_decoders(
+    def run(self, hidden: torch.Tensor, step: Any) -> torch.Tensor:
+        kernels, rows = self._kernels, rows_of(hidden)
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        self._describe()
+        given = {id(pair): pair for pair in self.angles if pair}
+        floats = {key: [t.float().contiguous() for t in pair] for key, pair in given.items()}
+        tables: list[int | None] = []
+        for index in self._attending:
+            angles = floats.get(id(self.angles[index]), (None, None))
+            tables += map(abi.address, (*step.next_layer(), *angles))
+        room = kernels.room(kernels.library.rollout_activation_bytes(rows, self._widest))
+        kernels.library.rollout_blocks(
             self._description,
-            len(self._layers),
-            step.layout,
-            abi.Activations(hidden.data_ptr(), cos.data_ptr(), sin.data_ptr(), *buffers),
-            step.scratch.data_ptr(),
-            step.threads,
+            len(self._blocks),
+            (ctypes.c_void_p * len(tables))(*tables),
+            *((step.layout, step.scratch.data_ptr()) if tables else (None, None)),
+            kernels.adapters and kernels.adapters.describe(rows),
+            hidden.data_ptr(),
+            room.data_ptr(),
+            rows,
+            self._widest,
+            step.threads if tables else torch.get_num_threads(),
         )
         return hidden
 
-    def _describe(self, caches: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def _describe(self) -> None:
         # An update moves the weights. Looking every time means that no address can go stale.
-        addresses = [tensor.data_ptr() for tensor in chain(self._parameters, *caches)]
-        if addresses != self._addresses:
-            for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-                self._description[index] = _describe_layer(layer, *cache)
-            self._addresses = addresses
+        addresses = [parameter.data_ptr() for parameter in self._parameters]
+        halves = self._kernels.halves.addresses
+        if addresses != self._addresses or halves is not self._halves:
+            blocks = map(self._describe_block, self._blocks)
+            self._description = (abi.Block * len(self._blocks))(*blocks)
+            self._addresses, self._halves = addresses, halves
+
+    def _describe_block(self, block: Block) -> abi.Block:
+        describe, inner = self._kernels.describe, block.inner
+        out = abi.Block(residual=self._residual)
+        out.before, out.after = map(self._describe_norm, (block.before, block.after))
+        if isinstance(inner, GatedMlp):
+            size = inner.down.in_features
+            start = size if inner.up is inner.gate else 0
+            out.kind, out.output = abi.KINDS[inner.activation], describe(inner.down)
+            out.inputs[:2] = describe(inner.gate, 0, size), describe(inner.up, start, start + size)
+            return out
+        out.kind, out.output = abi.KINDS["attention"], describe(inner.output)
+        out.inputs[:] = [describe(*projection) for projection in inner.projections]
+        out.query_norm, out.key_norm = map(self._describe_norm, inner.norms)
+        out.rotary = abi.Rotary(*inner.rotary or ())
+        size, options = out.inputs[0].outputs // inner.heads, inner.options
+        sizes = inner.heads, out.inputs[1].outputs // size, size, size, options.window or 0
+        sinks = abi.address(options.sinks)
+        out.attention = abi.Attention(
+            None, None, sinks, *sizes, options.scale, options.softcap or 0
+        )
+        return out
+
+    def _describe_norm(self, module: Any) -> abi.Norm:
+        return abi.Norm() if module is None else describe_norm(module.weight, self._norms[module])
 
 
-def _linears(layer: Any) -> list[torch.nn.Linear]:
-    attention = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"]
-    return [*attention, layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj]
+class FusedForward:
+    """Stands in for the forward pass of the module at `index` among those of `blocks`.
 
+    All but the last hand their input on, and the last runs the blocks of them all.
+    """
 
-def _describe_layer(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> abi.Decoder:
-    attention = layer.self_attn
-    norms = (
-        layer.input_layernorm,
-        getattr(attention, "q_norm", None),
-        getattr(attention, "k_norm", None),
-        layer.post_attention_layernorm,
-    )
-    heads = attention.q_proj.out_features // attention.head_dim
-    options = AttentionOptions(attention.scaling, getattr(attention, "sliding_window", None))
-    return abi.Decoder(
-        *(describe_linear(linear.weight, linear.bias) for linear in _linears(layer)),
-        *(abi.Norm(n.weight.data_ptr(), n.variance_epsilon) if n else abi.Norm() for n in norms),
-        describe_attention(keys, values, heads, options),
-    )
+    def __init__(
+        self, blocks: FusedBlocks, form: Form, index: int = 0, *, pair: bool = False
+    ) -> None:
+        self._blocks, self._form, self._index, self._pair = blocks, form, index, pair
+        self._own, self._last = form.module.forward, index == len(blocks.angles) - 1
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        blocks, form, arguments = self._blocks, self._form, arguments_of(args, kwargs)
+        hidden, step = arguments.get(form.hidden), kwargs.get("step_attention")
+        if hidden is None or not blocks.takes(hidden, step):
+            return self._own(*args, **kwargs)
+        if form.angles is not None:
+            blocks.angles[self._index] = arguments[form.angles]
+        if self._last:
+            hidden = blocks.run(hidden, step)
+        return (hidden, None) if self._pair else hidden

@@ -11,15 +11,52 @@ int64_t rollout_scratch_bytes(const Batch *batch) { return scratch_bytes(batch);
 
 int64_t rollout_interleaved_bytes(int64_t rows, int64_t inputs) { return interleaved_bytes(rows, inputs); }
 
-void rollout_linear(const Linear *layer, const Element *x, Vec *interleaved, Element *out, int64_t rows,
+void rollout_linear(const Linear *layer, const Element *x, Vec *interleaved, void *out, int64_t rows, int64_t floats,
                     int64_t threads) {
     Share shares[threads];
     memset(shares, 0, sizeof shares);
 #pragma omp parallel num_threads(threads)
     {
         interleave(x, rows, layer->inputs, interleaved);
-        linear(layer, interleaved, out, rows, 0, shares);
+        linear(layer, interleaved, out, rows, floats ? STORE_FLOATS : STORE, shares);
     }
+}
+
+// `counts` says how many of the sorted rows each expert has. Each may take GROUP - 1 more to interleave.
+void rollout_grouped_linear(const Linear *layer, const int64_t *counts, int64_t experts, const Element *x,
+                            const int64_t *sources, Vec *interleaved, Element *out, int64_t threads) {
+    Run runs[experts];
+    int64_t count = 0;
+    for (int64_t expert = 0, top = 0, group = 0; expert < experts; expert++) {
+        if (counts[expert]) runs[count++] = (Run){expert, top, counts[expert], group};
+        top += counts[expert], group += CEIL_DIV(counts[expert], GROUP);
+    }
+#pragma omp parallel num_threads(threads)
+    grouped_linear(layer, runs, count, x, sources, interleaved, out);
+}
+
+void rollout_adapt(const Adapters *adapters, const Linear *layer, const Element *x, Element *out, int64_t threads) {
+#pragma omp parallel num_threads(threads) if (adapters->count > 1)
+    adapt(adapters, layer, 1, x, &out);
+}
+
+void rollout_norm(const Norm *norm, const Element *x, Element *out, int64_t rows, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * norm->size > 1 << 15)
+    for (int64_t r = 0; r < rows; r++) normalise(norm, x + r * norm->size, out + r * norm->size, norm->size, 0);
+}
+
+// Copies float32 values as bfloat16. It returns 0, and soon, if that would change one.
+int64_t rollout_halve(const uint32_t *values, Half *halves, int64_t count, int64_t threads) {
+    const int64_t piece = 1 << 14;
+    int64_t exact = 1;
+#pragma omp parallel for num_threads(threads) reduction(& : exact)
+    for (int64_t start = 0; start < count; start += piece) {
+        uint32_t bits = 0;
+        if (exact)
+            for (int64_t i = start, stop = MIN(count, start + piece); i < stop; i++) bits |= values[i], halves[i] = values[i] >> 16;
+        exact &= !(bits & 0xffff);
+    }
+    return exact;
 }
 
 void rollout_attention(const Attention *a, const Batch *batch, const Element *query, const Element *keys,
@@ -32,14 +69,29 @@ void rollout_attention(const Attention *a, const Batch *batch, const Element *qu
     }
 }
 
-void rollout_decoders(const Decoder *layers, int64_t count, const Batch *batch, const Activations *x, char *scratch,
-                      int64_t threads) {
-    // Layers use the two sets in turn, so that one can be cleared while the other is in use.
+static int64_t buffer_bytes(int64_t rows, int64_t widest) {
+    return CEIL_DIV(rows * widest * (int64_t)sizeof(Element), CACHE_LINE) * CACHE_LINE;
+}
+
+// `widest` is the most inputs or outputs that a product of the blocks has.
+int64_t rollout_activation_bytes(int64_t rows, int64_t widest) {
+    return BUFFERS * buffer_bytes(rows, widest) + interleaved_bytes(rows, widest);
+}
+
+// `tables` has an entry for each block of attention. Without one, `batch` and `scratch` go unread.
+void rollout_blocks(const Block *blocks, int64_t count, const Tables *tables, const Batch *batch, char *scratch,
+                    const Adapters *adapters, Element *hidden, char *room, int64_t rows, int64_t widest,
+                    int64_t threads) {
+    Element *buffers[BUFFERS];
+    for (int i = 0; i < BUFFERS; i++, room += buffer_bytes(rows, widest)) buffers[i] = (Element *)room;
+    const Activations x = {rows, hidden, buffers[0], {buffers[1], buffers[2], buffers[3]}, buffers[4], (Vec *)room};
+    // Blocks use the two sets in turn, so that one can be cleared while the other is in use.
     Share shares[2][PRODUCTS * threads];
     memset(shares[0], 0, sizeof shares[0]);
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) firstprivate(tables)
     for (int64_t i = 0; i < count; i++) {
         if (omp_get_thread_num() == 0) memset(shares[(i + 1) % 2], 0, sizeof shares[0]);
-        decode(layers + i, batch, x, scratch, shares[i % 2]);
+        run_block(blocks + i, tables, batch, adapters, &x, scratch, shares[i % 2]);
+        tables += blocks[i].kind == ATTENTION;
     }
 }

@@ -11,30 +11,20 @@
 #define TILE_COLUMNS (REGISTERS == 32 ? 6 : 4)
 #define ROW_BLOCK_BYTES (256 << 10)  // Of x: it stays in L2 while the weights stream by.
 #define TASK_PANELS 4
+#define WIDENING_TILES 4             // From so many on, tiles do not each widen 16-bit weights.
+#define MAX_WIDENED_INPUTS 16384     // The widened weights lie on the stack.
 #define NEIGHBOURS 3                 // The other threads that one thread may help.
 
-typedef float Quad __attribute__((vector_size(16)));
-
-// A quad holds DEPTH inputs.
+// A quad holds DEPTH inputs: four floats, or eight bfloat16 where the processor multiplies those.
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
 #define DEPTH 8
 INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE Quad operand(const Element *p) { return _mm_loadu_ps((const float *)p); }
 #else
 #define DEPTH 4
 INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+INLINE Quad operand(const Element *p) { return load_quad(p); }
 #endif
-
-// The first `count` inputs, and then zeros.
-INLINE Quad operand(const Element *p, int64_t count) {
-    Element __attribute__((vector_size(DEPTH * sizeof(Element)))) given = {0};
-    if (count >= DEPTH) memcpy(&given, p, sizeof given);
-    else memcpy(&given, p, count * sizeof *p);
-#if defined(BFLOAT16) && DEPTH == 4
-    return (Quad)(__builtin_convertvector(given, uint32_t __attribute__((vector_size(16)))) << 16);
-#else
-    return (Quad)given;
-#endif
-}
 
 // PAIRS(i) picks lanes i and i + 2 of each quad of one vector, and then those of another.
 #define PAIRS_AT(i) i, i + 2, i + LANES, i + LANES + 2
@@ -51,71 +41,101 @@ INLINE Vec repeat(Quad q) { return q; }
 
 INLINE Vec add_pairs(Vec a, Vec b) { return SHUFFLE(a, b, PAIRS(0)) + SHUFFLE(a, b, PAIRS(1)); }
 
+INLINE Vec repeat_halves(const Half *p) {
+    int64_t four;
+    memcpy(&four, p, sizeof four);
+#if defined(FLOAT16) && LANES == 16
+    return _mm512_cvtph_ps(_mm256_set1_epi64x(four));
+#elif defined(FLOAT16)
+    return _mm256_cvtph_ps(_mm_set1_epi64x(four));
+#elif defined(__AVX512BW__)
+    return (Vec)_mm512_unpacklo_epi16((__m512i){0}, _mm512_set1_epi64(four));
+#elif defined(__AVX2__) && LANES == 8  // No register is free for zeros, and this takes its order from memory.
+    const int64_t low = 0x0302808001008080, high = 0x0706808005048080;
+    return (Vec)_mm256_shuffle_epi8(_mm256_set1_epi64x(four), (__m256i){low, high, low, high});
+#else
+    return repeat(widen_quad(p));
+#endif
+}
+
 typedef struct {
     const Element *weight, *bias;  // [outputs][inputs], and [outputs] or NULL.
+    const Half *halves;            // NULL, or float32 weights' very values in bfloat16.
     int64_t outputs, inputs;
+    int64_t module, first;         // For adapters: the module's number, and which of its outputs is first here.
 } Linear;
+
+typedef enum { STORE, ADD, STORE_FLOATS } Mode;
 
 static int64_t interleaved_bytes(int64_t rows, int64_t inputs) {
     return CEIL_DIV(rows, GROUP) * CEIL_DIV(inputs, DEPTH) * sizeof(Vec);
 }
 
-// Run by every thread. Lays out x as `linear` takes it: [groups][turns][GROUP] quads.
-static void interleave(const Element *x, int64_t rows, int64_t inputs, Vec *to) {
-    const int64_t turns = CEIL_DIV(inputs, DEPTH);
-#pragma omp for
-    for (int64_t group = 0; group < CEIL_DIV(rows, GROUP); group++)
-        for (int64_t turn = 0; turn < turns; turn++)
-            UNROLL for (int i = 0; i < GROUP; i++) {
-                const int64_t row = MIN(group * GROUP + i, rows - 1), k = turn * DEPTH;
-                const Quad quad = operand(x + row * inputs + k, inputs - k);
-                memcpy((Quad *)(to + group * turns + turn) + i, &quad, sizeof quad);
-            }
+// Lays out GROUP rows as a product takes them: [turns][GROUP] quads.
+OUTLINE void interleave_group(const Element *const *rows, int64_t inputs, Vec *to) {
+    int64_t k = 0;
+    for (; k + DEPTH <= inputs; k += DEPTH, to++)
+        UNROLL for (int i = 0; i < GROUP; i++) {
+            const Quad quad = operand(rows[i] + k);
+            memcpy((Quad *)to + i, &quad, sizeof quad);
+        }
+    for (int i = 0; i < GROUP && k < inputs; i++) {
+        Element padded[DEPTH] = {0};
+        memcpy(padded, rows[i] + k, (inputs - k) * sizeof *padded);
+        const Quad quad = operand(padded);
+        memcpy((Quad *)to + i, &quad, sizeof quad);
+    }
 }
 
-INLINE void multiply_tile(Vec sums[][TILE_COLUMNS], const int groups, const Vec *x, int64_t turns,
-                          const Element *const *w, int64_t k, int64_t count) {
+// Run by every thread.
+OUTLINE void interleave(const Element *x, int64_t rows, int64_t inputs, Vec *to) {
+#pragma omp for
+    for (int64_t group = 0; group < CEIL_DIV(rows, GROUP); group++) {
+        const Element *members[GROUP];
+        for (int i = 0; i < GROUP; i++) members[i] = x + MIN(group * GROUP + i, rows - 1) * inputs;
+        interleave_group(members, inputs, to + group * CEIL_DIV(inputs, DEPTH));
+    }
+}
+
+// The weights of TILE_COLUMNS outputs. A turn takes a quad of each, or four Halves if `halved`.
+typedef struct {
+    const char *columns[TILE_COLUMNS];
+    const char *tails[TILE_COLUMNS];  // A last turn that is not whole, filled up with zeros.
+    int64_t inputs;
+    const char *ahead;                // Meanwhile `stride` bytes are fetched from here in each turn,
+    int64_t stride;                   // so that memory and arithmetic overlap.
+} Panel;
+
+INLINE void multiply_tile(Vec sums[][TILE_COLUMNS], const int groups, const int halved, const Vec *x, int64_t turns,
+                          const char *const *w, int64_t turn) {
     Vec rows[TILE_GROUPS];
     UNROLL for (int i = 0; i < groups; i++) {
         rows[i] = x[i * turns];
         KEEP_IN_REGISTER(rows[i]);
     }
     UNROLL for (int j = 0; j < TILE_COLUMNS; j++) {
-        Vec column = repeat(operand(w[j] + k, count));
+        Quad quad;
+        if (!halved) memcpy(&quad, w[j] + turn * sizeof quad, sizeof quad);
+        Vec column = halved ? repeat_halves((const Half *)w[j] + turn * 4) : repeat(quad);
         KEEP_IN_REGISTER(column);
         UNROLL for (int i = 0; i < groups; i++) sums[i][j] = multiply_add(sums[i][j], rows[i], column);
     }
 }
 
 // `totals` has a vector for each group and each four columns, with a quad for each row.
-INLINE void store_tile(const Linear *layer, const Vec totals[][2], Element *out, int64_t rows, int64_t first,
-                       const int columns, int accumulate) {
-    for (int64_t row = 0; row < rows; row++) {
-        Element *target = out + row * layer->outputs + first;
-        float line[TILE_COLUMNS];
-        UNROLL for (int j = 0; j < columns; j++) line[j] = ((const float *)&totals[row / GROUP][j / 4])[row % GROUP * 4 + j % 4];
-        if (layer->bias) UNROLL for (int j = 0; j < columns; j++) line[j] += widen(layer->bias[first + j]);
-        if (accumulate) UNROLL for (int j = 0; j < columns; j++) line[j] += widen(target[j]);
-        UNROLL for (int j = 0; j < columns; j++) target[j] = narrow(line[j]);
-    }
-}
-
-// Meanwhile it fetches `stride` bytes per turn from `ahead`, so memory and arithmetic overlap.
-INLINE void linear_tile(const Linear *layer, const int groups, const Vec *x, int64_t first, Vec totals[][2],
-                        const char *ahead, int64_t stride) {
-    const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH);
-    const Element *w[TILE_COLUMNS];
-    UNROLL for (int j = 0; j < TILE_COLUMNS; j++) w[j] = layer->weight + MIN(first + j, layer->outputs - 1) * inputs;
+INLINE void linear_tile(const Panel *panel, const int groups, const int halved, const Vec *x, Vec totals[][2]) {
+    const int64_t whole = panel->inputs / DEPTH, turns = CEIL_DIV(panel->inputs, DEPTH), stride = panel->stride;
+    const char *ahead = panel->ahead, *w[TILE_COLUMNS];
+    UNROLL for (int j = 0; j < TILE_COLUMNS; j++) w[j] = panel->columns[j];
     Vec sums[TILE_GROUPS][TILE_COLUMNS];
     UNROLL for (int i = 0; i < groups; i++) UNROLL for (int j = 0; j < TILE_COLUMNS; j++) sums[i][j] = (Vec){0};
 
-    int64_t k = 0;
-    for (; k + DEPTH <= inputs; k += DEPTH, x++, ahead += stride) {
+    for (int64_t turn = 0; turn < whole; turn++, x++, ahead += stride) {
         __builtin_prefetch(ahead);
-        if (TILE_COLUMNS * DEPTH * sizeof(Element) > CACHE_LINE) __builtin_prefetch(ahead + CACHE_LINE);
-        multiply_tile(sums, groups, x, turns, w, k, DEPTH);
+        if (!halved && TILE_COLUMNS * sizeof(Quad) > CACHE_LINE) __builtin_prefetch(ahead + CACHE_LINE);
+        multiply_tile(sums, groups, halved, x, turns, w, turn);
     }
-    if (k < inputs) multiply_tile(sums, groups, x, turns, w, k, inputs - k);
+    if (whole < turns) multiply_tile(sums, groups, halved, x, turns, panel->tails, 0);
 
     UNROLL for (int i = 0; i < groups; i++)
         UNROLL for (int j = 0; j < TILE_COLUMNS; j += 4) {
@@ -124,22 +144,80 @@ INLINE void linear_tile(const Linear *layer, const int groups, const Vec *x, int
         }
 }
 
-INLINE void linear_panel(const Linear *layer, const Vec *x, Element *out, int64_t rows, int64_t panel, int accumulate) {
-    const int64_t panel_bytes = TILE_COLUMNS * layer->inputs * sizeof(Element), turns = CEIL_DIV(layer->inputs, DEPTH);
-    const int64_t first = panel * TILE_COLUMNS, columns = MIN(TILE_COLUMNS, layer->outputs - first);
-    int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
-    const int64_t stride = CEIL_DIV(panel_bytes, turns * tiles);
-    const char *ahead = (const char *)layer->weight + (panel + 1) * panel_bytes;
-    // The tiles are about equally high, since a low one cannot keep the processor busy.
-    for (; tiles; tiles--, ahead += stride * turns) {
-        const int64_t groups = CEIL_DIV(rows, GROUP) / tiles, height = MIN(rows, groups * GROUP);
-        Vec totals[TILE_GROUPS][2];
-        UNROLL for (int known = 1; known <= TILE_GROUPS; known++)
-            if (groups == known) linear_tile(layer, known, x, first, totals, ahead, stride);
-        if (columns == TILE_COLUMNS) store_tile(layer, totals, out, height, first, TILE_COLUMNS, accumulate);
-        else store_tile(layer, totals, out, height, first, columns, accumulate);
-        x += groups * turns, out += height * layer->outputs, rows -= height;
+OUTLINE void any_tile(const Panel *panel, int64_t groups, int halved, const Vec *x, Vec totals[][2]) {
+    UNROLL for (int known = 1; known <= TILE_GROUPS; known++) {
+        if (groups != known) continue;
+        if (DEPTH == 4 && halved) linear_tile(panel, known, 1, x, totals);
+        else linear_tile(panel, known, 0, x, totals);
     }
+}
+
+// `at` counts outputs from `out` on.
+INLINE void store_tile(const Linear *layer, const Vec totals[][2], void *out, int64_t at, int64_t rows, int64_t first,
+                       const int columns, Mode mode) {
+    const Element *bias = layer->bias;
+    const int64_t outputs = layer->outputs;
+    for (int64_t row = 0; row < rows; row++, at += outputs) {
+        Element *target = (Element *)out + at;
+        const float *sums = (const float *)totals[row / GROUP] + row % GROUP * 4;
+        int j = 0;
+        if (columns == TILE_COLUMNS) {
+            Quad quad;
+            memcpy(&quad, sums, sizeof quad);
+            if (bias) quad += load_quad(bias + first);
+            if (mode == ADD) quad += load_quad(target);
+            if (mode == STORE_FLOATS) memcpy((float *)out + at, &quad, sizeof quad);
+            else store_quad(target, quad);
+            j = 4;
+        }
+        for (; j < MIN(columns, TILE_COLUMNS); j++) {
+            float sum = sums[j / 4 * LANES + j % 4];
+            if (bias) sum += widen(bias[first + j]);
+            if (mode == ADD) sum += widen(target[j]);
+            if (mode == STORE_FLOATS) ((float *)out)[at + j] = sum;
+            else target[j] = narrow(sum);
+        }
+    }
+}
+
+// One panel of `out`'s columns, for `rows` rows from `top` on. `x` begins with those rows.
+OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t top, int64_t rows, int64_t index,
+                          Mode mode) {
+    const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH), rest = inputs % DEPTH;
+    const int64_t first = index * TILE_COLUMNS, columns = MIN(TILE_COLUMNS, layer->outputs - first);
+    int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
+    const int copied = layer->halves && tiles < WIDENING_TILES;
+    const int64_t stored = copied ? sizeof(Half) : sizeof(Element), panel_bytes = TILE_COLUMNS * inputs * stored;
+    const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + index * panel_bytes;
+    Panel panel = {.inputs = inputs, .ahead = weights + panel_bytes, .stride = CEIL_DIV(panel_bytes, turns * tiles)};
+
+    const int narrow = DEPTH * stored < (int64_t)sizeof(Quad);
+    const int widens = narrow && tiles >= WIDENING_TILES && inputs <= MAX_WIDENED_INPUTS;
+    _Alignas(CACHE_LINE) float widened[widens ? columns * inputs : 1];
+    if (widens) widen_many((const Half *)weights, columns * inputs, widened), weights = (const char *)widened;
+    const int64_t size = widens ? (int64_t)sizeof(float) : stored;
+    Quad tails[TILE_COLUMNS] = {0};
+    for (int j = 0; j < TILE_COLUMNS; j++) {
+        panel.columns[j] = weights + MIN(j, columns - 1) * inputs * size;
+        if (rest) panel.tails[j] = memcpy(tails + j, panel.columns[j] + (inputs - rest) * size, rest * size);
+    }
+
+    // The tiles are about equally high, since a low one cannot keep the processor busy.
+    for (; tiles; tiles--, panel.ahead += panel.stride * turns) {
+        const int64_t groups = CEIL_DIV(rows, GROUP) / tiles, height = MIN(rows, groups * GROUP);
+        const int64_t at = top * layer->outputs + first;
+        Vec totals[TILE_GROUPS][2];
+        any_tile(&panel, groups, narrow && !widens, x, totals);
+        if (columns == TILE_COLUMNS) store_tile(layer, totals, out, at, height, first, TILE_COLUMNS, mode);
+        else store_tile(layer, totals, out, at, height, first, columns, mode);
+        x += groups * turns, top += height, rows -= height;
+    }
+}
+
+// How many rows to take through all the weights before the next ones.
+static int64_t row_block(int64_t rows, int64_t inputs) {
+    const int64_t row_bytes = CEIL_DIV(inputs, DEPTH) * sizeof(Quad), tile_rows = GROUP * TILE_GROUPS;
+    return CEIL_DIV(rows, CEIL_DIV(rows, MAX(ROW_BLOCK_BYTES / row_bytes, 64)) * tile_rows) * tile_rows;
 }
 
 // How many of one thread's tasks have been taken. A product needs one per thread, set to zero.
@@ -147,11 +225,9 @@ typedef struct { _Alignas(CACHE_LINE) int64_t taken; } Share;
 
 // A thread works through its own run of columns, then helps the others with theirs, because cores
 // that are shared do not run equally fast. It does not wait for the other threads.
-static void linear(const Linear *layer, const Vec *x, Element *out, int64_t rows, int accumulate, Share *shares) {
+OUTLINE void linear(const Linear *layer, const Vec *x, void *out, int64_t rows, Mode mode, Share *shares) {
     const int64_t threads = omp_get_num_threads(), panels = CEIL_DIV(layer->outputs, TILE_COLUMNS);
-    const int64_t turns = CEIL_DIV(layer->inputs, DEPTH), tile_rows = GROUP * TILE_GROUPS;
-    const int64_t blocks = CEIL_DIV(rows, MAX(ROW_BLOCK_BYTES / (turns * (int64_t)sizeof(Quad)), 64));
-    const int64_t block = CEIL_DIV(rows, blocks * tile_rows) * tile_rows;
+    const int64_t turns = CEIL_DIV(layer->inputs, DEPTH), block = row_block(rows, layer->inputs);
 
     for (int64_t helped = 0; helped < MIN(threads, 1 + NEIGHBOURS); helped++) {
         const int64_t owner = (omp_get_thread_num() + helped) % threads;
@@ -160,8 +236,39 @@ static void linear(const Linear *layer, const Vec *x, Element *out, int64_t rows
         for (int64_t task; (task = __atomic_fetch_add(&shares[owner].taken, 1, __ATOMIC_RELAXED)) < tasks;) {
             const int64_t top = task / runs * block, first = from + task % runs * TASK_PANELS;
             for (int64_t panel = first; panel < MIN(to, first + TASK_PANELS); panel++)
-                linear_panel(layer, x + top / GROUP * turns, out + top * layer->outputs, MIN(block, rows - top),
-                             panel, accumulate);
+                linear_panel(layer, x + top / GROUP * turns, out, top, MIN(block, rows - top), panel, mode);
         }
+    }
+}
+
+// A run of rows, sorted by expert, that one expert multiplies.
+typedef struct { int64_t expert, top, rows, group; } Run;  // `group` is its first among the interleaved ones.
+
+// Run by every thread. `layer` is the first expert's, and the others' follow it in memory.
+// Row r of `out` is made from row `sources[r]` of `x`.
+static void grouped_linear(const Linear *layer, const Run *runs, int64_t count, const Element *x,
+                           const int64_t *sources, Vec *interleaved, Element *out) {
+    const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH);
+#pragma omp for schedule(dynamic)
+    for (const Run *run = runs; run < runs + count; run++)
+        for (int64_t row = 0; row < run->rows; row += GROUP) {
+            const Element *members[GROUP];
+            for (int i = 0; i < GROUP; i++) members[i] = x + sources[run->top + MIN(row + i, run->rows - 1)] * inputs;
+            interleave_group(members, inputs, interleaved + (run->group + row / GROUP) * turns);
+        }
+    // Long stretches of weights stream best, so experts are split only to keep all threads busy.
+    const int64_t panels = CEIL_DIV(layer->outputs, TILE_COLUMNS), parts = CEIL_DIV(16 * omp_get_num_threads(), count);
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < count * parts; task++) {
+        const Run run = runs[task / parts];
+        const int64_t part = task % parts, block = row_block(run.rows, inputs);
+        Linear expert = *layer;
+        expert.weight += run.expert * layer->outputs * inputs;
+        if (expert.halves) expert.halves += run.expert * layer->outputs * inputs;
+        if (expert.bias) expert.bias += run.expert * layer->outputs;
+        for (int64_t row = 0; row < run.rows; row += block)
+            for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; panel++)
+                linear_panel(&expert, interleaved + (run.group + row / GROUP) * turns, out, run.top + row,
+                             MIN(block, run.rows - row), panel, STORE);
     }
 }

@@ -16,15 +16,26 @@ def kernel_linear(
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """`functional.linear`, by `kernels`, which were built for `dtype`."""
-    fits = x.dtype == weight.dtype == dtype and x.shape[-1] == weight.shape[1]
-    if not (fits and x.numel() and weight.is_contiguous()):
+    if not fits(x, weight, dtype):
         return functional.linear(x, weight, bias)
+    return multiply(kernels, describe_linear(weight, bias), x, dtype)
+
+
+def fits(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    same = x.dtype == weight.dtype == dtype and x.shape[-1] == weight.shape[-1]
+    return same and x.numel() > 0 and weight.is_contiguous()
+
+
+def multiply(
+    kernels: ctypes.CDLL, layer: abi.Linear, x: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """The result's `dtype` is that of `x`, or float32."""
     x = x.contiguous()
-    out = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    out = x.new_empty((*x.shape[:-1], layer.outputs), dtype=dtype)
     rows = x.numel() // x.shape[-1]
     interleaved = room_to_interleave(kernels, rows, x.shape[-1])
     addresses = x.data_ptr(), interleaved.data_ptr(), out.data_ptr()
-    kernels.rollout_linear(describe_linear(weight, bias), *addresses, rows, torch.get_num_threads())
+    kernels.rollout_linear(layer, *addresses, rows, dtype != x.dtype, torch.get_num_threads())
     return out
 
 
@@ -34,4 +45,4 @@ def room_to_interleave(kernels: ctypes.CDLL, rows: int, inputs: int) -> torch.Te
 
 
 def describe_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> abi.Linear:
-    return abi.Linear(weight.data_ptr(), abi.address(bias), *weight.shape)
+    return abi.Linear(weight.data_ptr(), abi.address(bias), None, *weight.shape[-2:])

@@ -57,14 +57,3 @@ def fastest(matmuls: Mapping[str, Matmul], layers: Sequence[nn.Linear], rows: in
             seconds[name] = min(seconds[name], time.perf_counter() - began)
     seconds[first] /= _CLEARLY_FASTER
     return min(seconds, key=seconds.__getitem__)
-
-
-class TunedLinear:
-    """Stands in for `layer.forward`."""
-
-    def __init__(self, layer: nn.Linear, few: Matmul, many: Matmul) -> None:
-        self._layer, self._few, self._many = layer, few, many
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        matmul = self._few if x.numel() <= FEW_ROWS * x.shape[-1] else self._many
-        return matmul(x, self._layer.weight, self._layer.bias)

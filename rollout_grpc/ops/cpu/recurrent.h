@@ -17,12 +17,6 @@ typedef struct {
     int64_t spans, heads, key_heads, key_size, value_size;
 } Scan;
 
-INLINE Vec load_floats(const float *p, int64_t count) {
-    Vec v = {0};
-    memcpy(&v, p, count >= LANES ? sizeof v : count * sizeof *p);
-    return v;
-}
-
 INLINE void store_floats(float *p, Vec v, int64_t count) { memcpy(p, &v, count >= LANES ? sizeof v : count * sizeof *p); }
 
 // `width` vectors from `column` on, of which each has `lanes` columns.

@@ -78,7 +78,6 @@ class HFCacheRunner:
             fixed_batches=True,
             takes_future_tokens=False,
             batch_invariant=support.max_tokens == 1,
-            adapters_batch_invariant=support.max_tokens == 1,
         )
 
     def allocate(self, slots: int) -> None:

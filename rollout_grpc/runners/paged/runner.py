@@ -47,7 +47,6 @@ class PagedRunner:
             chunked_prefill=True,
             takes_future_tokens=not hybrid,
             batch_invariant=operators.batch_invariant,
-            adapters_batch_invariant=False,
         )
         self.allocate(1)
 
@@ -59,6 +58,7 @@ class PagedRunner:
         self._experts = np.empty((slots, *self._recorder.shape), np.int32)
 
     def forget(self) -> None:
+        self._operators.forget()
         if self._vision:
             self._vision.forget()
 
