@@ -1,6 +1,7 @@
 """Measures sampling against its peers, and weight updates against a gloo broadcast."""
 
 import argparse
+import functools
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ import torch
 
 from benchmarks import models, report, weights
 from benchmarks.contenders.base import Setup
-from benchmarks.lineup import OURS, lineup
+from benchmarks.lineup import OURS, Entry, lineup
 from benchmarks.race import Results, race
 from benchmarks.workloads import WORKLOADS
 
@@ -25,6 +26,7 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=_PARTS, default=_PARTS)
     add("--against", nargs="+", choices=sorted(lineup("cpu", "any").keys() - {OURS}))
+    add("--shape", choices=models.SHAPES, help="of a model to serve in place of SmolLM2-135M")
     add("--rounds", type=int, default=3)
     add("--device", default="cpu")
     add("--threads", type=int, default=torch.get_num_threads())
@@ -41,7 +43,8 @@ def _arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = _arguments()
     entries = lineup(arguments.device, arguments.vllm_python)
-    entries = {n: e for n, e in entries.items() if n in (OURS, *(arguments.against or entries))}
+    against = arguments.against or [name for name, entry in entries.items() if not entry.shape]
+    entries = {name: entry for name, entry in entries.items() if name in (OURS, *against)}
     if not arguments.vllm_python:
         print("vLLM is left out: --vllm-python names no environment.")
     output: Path = arguments.output
@@ -49,21 +52,29 @@ def main() -> None:
     results: Results = {}
     texts = []
     with tempfile.TemporaryDirectory() as folder:
-        for name in (models.SMALL, models.LARGE):
+
+        @functools.cache
+        def checkpoint(name: str, frozen: bool) -> str:
+            home = Path(folder, "frozen" if frozen else "trained")
+            return models.prepared(
+                name, home, random_weights=arguments.random_weights, frozen=frozen
+            )
+
+        def setup_of(name: str, entry: Entry) -> Setup:
+            model = checkpoint(entry.shape or name, entry.frozen)
+            return Setup(model, arguments.device, arguments.threads)
+
+        for name in (arguments.shape or models.SMALL, models.LARGE):
             parts = [
                 w for w in arguments.workloads if w.endswith("large") == (name == models.LARGE)
             ]
             if not parts:
                 continue
-            model = name
-            if arguments.random_weights:
-                model = models.with_random_weights(name, Path(folder))
             if "weights" in parts:
                 parts.remove("weights")
-                texts.append(weights.report(weights.measure(model)))
+                texts.append(weights.report(weights.measure(checkpoint(name, False))))
             if parts:
-                setup = Setup(model, arguments.device, arguments.threads)
-                results |= race(setup, entries, parts, arguments.rounds)
+                results |= race(functools.partial(setup_of, name), entries, parts, arguments.rounds)
 
     if results:
         (output / "results.json").write_text(json.dumps(results, default=asdict))
@@ -72,7 +83,8 @@ def main() -> None:
     (output / "report.md").write_text(text + "\n")
     print(f"\n{text}\n\nThis is also in {output}.")
     if not arguments.no_chart and any("generate" in row for row in results.values()):
-        title = f"SmolLM2 in float32 on {arguments.device}, {arguments.threads} threads"
+        served = arguments.shape or "SmolLM2"
+        title = f"{served} in float32 on {arguments.device}, {arguments.threads} threads"
         report.chart(results, entries, title, output / "speed.png")
     if results and not report.largest_error(results) <= MAX_LOGPROB_ERROR:
         sys.exit(f"A logprob differs from the plain forward pass by over {MAX_LOGPROB_ERROR}.")

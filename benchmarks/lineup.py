@@ -3,8 +3,10 @@
 import sys
 from dataclasses import dataclass
 
+from benchmarks.models import SHAPES
+
 OURS = "rollout"
-_SAMPLING = ("group", "long", "turns", "single")
+_SAMPLING = ("group", "reason", "long", "turns", "single")
 _OURS_ALONE = ("group-truncated", "group-x10")
 
 
@@ -16,6 +18,12 @@ class Entry:
     workloads: tuple[str, ...]
     python: str = sys.executable
     compiles: bool = False
+    shape: str | None = None
+    """It serves this one of `SHAPES`, and not the model that the others serve."""
+    frozen: bool = False
+    """Its float32 weights are bfloat16 values."""
+    exact: bool = True
+    """Its logprobs must be those of a float32 forward pass."""
 
     @property
     def is_ours(self) -> bool:
@@ -33,7 +41,19 @@ def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
             "continuous batching", f"transformers_peers:ContinuousBatching {batching}", _SAMPLING
         ),
         "native": Entry("--runner native", "rollout:Rollout --runner=native", ("group",)),
+        "adapter": Entry("one adapter", "rollout:WithAdapters 1", ("group",)),
+        "adapters": Entry("four adapters", "rollout:WithAdapters 4", ("group",)),
+        "bfloat16": Entry(
+            "bfloat16", "rollout:Rollout --dtype=bfloat16", ("group", "single"), exact=False
+        ),
+        "frozen": Entry(
+            "frozen weights", "rollout:Rollout", ("group", "reason", "single"), frozen=True
+        ),
     }
+    for shape in SHAPES:
+        entries[shape] = Entry(
+            f"the {shape} shape", "rollout:Rollout", ("group", "turns"), shape=shape
+        )
     if vllm_python:
         entries["vllm"] = Entry(
             "vLLM", "vllm_peer:Vllm", (*_SAMPLING, "score"), vllm_python, compiles=True

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch
 from benchmarks.contenders.base import Setup
 from benchmarks.contenders.transformers_peers import load
 from benchmarks.lineup import Entry
+from benchmarks.models import random_adapter
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS, Completion, Job, warm_up
+from rollout_grpc.model.lora import adapted
 
 _CHECKED_PER_JOB = 2
 _COMPARED_ALONE = 3
@@ -35,16 +37,18 @@ Results = dict[str, dict[str, Series]]
 
 
 def race(
-    setup: Setup, entries: Mapping[str, Entry], workloads: Sequence[str], rounds: int
+    setup_of: Callable[[Entry], Setup],
+    entries: Mapping[str, Entry],
+    workloads: Sequence[str],
+    rounds: int,
 ) -> Results:
     results: Results = {
         workload: {name: Series() for name, e in entries.items() if workload in e.workloads}
         for workload in workloads
     }
-    oracle = load(setup)
     with contextlib.ExitStack() as stack:
         workers = {
-            name: stack.enter_context(_warm_worker(entry, setup))
+            name: stack.enter_context(_warm_worker(entry, setup_of(entry)))
             for name, entry in entries.items()
             if set(entry.workloads) & set(workloads)
         }
@@ -60,7 +64,10 @@ def race(
                     if not entries[name].is_ours:
                         continue
                     checked = random.Random(number).choices(outcome.completions, k=_CHECKED_PER_JOB)
-                    series.logprob_errors.append(max(_error(oracle, c) for c in checked))
+                    if entries[name].exact:
+                        series.logprob_errors.append(
+                            _largest_error(setup_of(entries[name]), checked)
+                        )
                     if workload == "group" and number == rounds - 1:
                         series.same_alone = _same_alone(workers[name], job, outcome.completions)
     return results
@@ -72,6 +79,16 @@ def _warm_worker(entry: Entry, setup: Setup) -> Iterator[Worker]:
         worker.run(warm_up(random.Random(0), 32 if entry.compiles else 4))
         print(f"Started {entry.title}. {worker.note}")
         yield worker
+
+
+def _largest_error(setup: Setup, completions: list[Completion]) -> float:
+    oracle, errors = load(setup), []
+    for completion in completions:
+        seeds = [] if completion.adapter is None else [completion.adapter]
+        rows = {random_adapter(setup.model, seed): slice(None) for seed in seeds}
+        with adapted(dict(oracle.named_modules()), rows):
+            errors.append(_error(oracle.cpu() if rows else oracle, completion))
+    return max(errors)
 
 
 def _error(oracle: Any, completion: Completion) -> float:

@@ -38,6 +38,8 @@ class Completion:
     token_ids: Tokens
     logprobs: list[float]
     masks: list[Tokens] = field(default_factory=list)
+    adapter: int | None = None
+    """The seed of the random adapter that it was sampled through."""
 
 
 class Engine(Protocol):
@@ -76,10 +78,17 @@ def _group(rng: random.Random, copies: int = 1, truncated: bool = False) -> Job:
     return Job([prompts], [16 + i * 37 % 81 for i in range(32)] * copies, truncated)
 
 
+def _reason(rng: random.Random) -> Job:
+    common = _tokens(rng, 32)
+    prompts = [common + _tokens(rng, 64)] * 8 + [common + _tokens(rng, 64)] * 8
+    return Job([prompts], [64 + 704 // (1 + i * 7 % 16) for i in range(16)])
+
+
 WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
     "group-x10": lambda rng: _group(rng, copies=10),
     "group-truncated": lambda rng: _group(rng, truncated=True),
     "group": _group,
+    "reason": _reason,
     "long": lambda rng: Job([[_tokens(rng, 1024)] * 16 + [_tokens(rng, 1024)] * 16], [48] * 32),
     "turns": lambda rng: Job([[_tokens(rng, 48) for _ in range(16)] for _ in range(4)], [24] * 16),
     "single": lambda rng: Job([[_tokens(rng, 192)]], [64]),

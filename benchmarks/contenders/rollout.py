@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders.base import Contender, Setup
+from benchmarks.models import random_adapter
 from benchmarks.released import released_tree
 from benchmarks.workloads import SCORE_K, SCORE_START, TRUNCATION, Completion, Job, Tokens
-from rollout_client import AsyncRolloutClient
+from rollout_client import AsyncRolloutClient, LoraWeights
 
 CACHE_TOKENS = 16_384
+_GROUP_SIZE = 8
 
 
 class Rollout(Contender):
     source: Path | None = None
     """The folder that the server is imported from."""
+    adapters = 0
+    """How many take turns, a group of samples each."""
 
     def __init__(self, setup: Setup, *flags: str) -> None:
         options = {
@@ -28,8 +32,8 @@ class Rollout(Contender):
             "kv-cache-tokens": CACHE_TOKENS,
             "port": 0,
         }
-        command = [sys.executable, "-m", "rollout_grpc.serve", "--exit-with-stdin", *flags]
-        command += [f"--{name}={value}" for name, value in options.items()]
+        command = [sys.executable, "-m", "rollout_grpc.serve", "--exit-with-stdin"]
+        command += [*(f"--{name}={value}" for name, value in options.items()), *flags]
         self._server = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=self.source
         )
@@ -48,15 +52,19 @@ class Rollout(Contender):
         extras: Any = TRUNCATION | {"top_logprobs": 8, "return_sampling_mask": True}
 
         async def one(index: int, prompt: Tokens) -> Completion:
+            seed = index + (job.first_seed or 0)
+            adapter = seed // _GROUP_SIZE % self.adapters if self.adapters else None
+            through: Any = {} if adapter is None else {"adapter": f"random-{adapter}"}
             (sample,) = await self._client.generate(
                 prompt,
                 max_tokens=job.lengths[index],
-                seed=index + (job.first_seed or 0),
+                seed=seed,
                 ignore_eos=True,
+                **through,
                 **extras if job.truncated else {},
             )
             masks = list(map(list, sample.sampling_masks))
-            return Completion(prompt, list(sample.token_ids), list(sample.logprobs), masks)
+            return Completion(prompt, list(sample.token_ids), list(sample.logprobs), masks, adapter)
 
         return self._loop.run_until_complete(asyncio.gather(*(one(*p) for p in enumerate(prompts))))
 
@@ -71,6 +79,20 @@ class Rollout(Contender):
             return Completion(tokens[:SCORE_START], tokens[SCORE_START:], logprobs)
 
         return self._loop.run_until_complete(asyncio.gather(*map(one, sequences)))
+
+
+class WithAdapters(Rollout):
+    def __init__(self, setup: Setup, count: str) -> None:
+        super().__init__(setup)
+        self.adapters = int(count)
+        for seed in range(self.adapters):
+            factors = random_adapter(setup.model, seed).factors
+            tensors = [(f"{name}.lora_A.weight", f.a) for name, f in factors.items()]
+            tensors += [(f"{name}.lora_B.weight", f.b) for name, f in factors.items()]
+            source = LoraWeights(tensors, {name: f.scale for name, f in factors.items()})
+            self._loop.run_until_complete(
+                self._client.push_weights(source, adapter=f"random-{seed}")
+            )
 
 
 class WithoutCompiler(Rollout):
