@@ -33,7 +33,8 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
     "moe": ("qwen3_moe", (768, 3072, 8, 12, 4, 64), _EXPERTS),
     "gemma": ("gemma3_text", (640, 2048, 18, 4, 1, 256), {"sliding_window": 512}),
 }
-_ALL = SHAPES | {
+_ALL: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
+    **SHAPES,
     SMALL: ("llama", (576, 1536, 30, 9, 3, 64), {}),
     LARGE: ("llama", (960, 2560, 32, 15, 5, 64), {}),
 }

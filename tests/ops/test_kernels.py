@@ -10,7 +10,7 @@ from rollout_grpc.ops.attention import AttentionOptions
 from rollout_grpc.ops.batch import NO_SLOT, FlatBatch
 from rollout_grpc.ops.cpu.attention import KernelAttention
 from rollout_grpc.ops.cpu.build import load_kernels
-from rollout_grpc.ops.cpu.linear import kernel_linear
+from rollout_grpc.ops.cpu.linear import describe_linear, kernel_linear, multiply
 from rollout_grpc.ops.cpu.matmul import torch_matmuls
 from rollout_grpc.ops.kv_cache import KVCache, LayerShape
 from rollout_grpc.ops.portable.attention import PortableAttention
@@ -49,6 +49,19 @@ def test_products_are_right_and_the_same_bits_in_any_batch(target, dtype, thread
         alone = torch.cat([native(row[None], weight, bias) for row in x])
         threads(3)
         assert native(x, weight, bias).equal(alone)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_weights_that_are_read_in_sixteen_bits_give_the_same_bits(target):
+    rng, _, kernels = random.Random(2), torch.manual_seed(2), load_kernels(torch.float32, target)
+    for rows in range(1, 10):
+        x = torch.randn(rows, rng.randint(1, 130))
+        halves = torch.randn(rng.randint(1, 50), x.shape[1]).bfloat16()
+        unread = torch.zeros(halves.shape)
+        layer = describe_linear(unread, None)
+        layer.halves = halves.data_ptr()
+        right = kernel_linear(kernels, torch.float32, x, halves.float(), None)
+        assert multiply(kernels, layer, x, torch.float32).equal(right)
 
 
 def attend_by_definition(query, keys, values, options):
