@@ -41,7 +41,7 @@ INLINE Vec repeat(Quad q) { return q; }
 
 INLINE Vec add_pairs(Vec a, Vec b) { return SHUFFLE(a, b, PAIRS(0)) + SHUFFLE(a, b, PAIRS(1)); }
 
-INLINE Vec repeat_halves(const Half *p) {
+INLINE Vec repeat_halves(const Half *p, const int groups) {
     int64_t four;
     memcpy(&four, p, sizeof four);
 #if defined(FLOAT16) && LANES == 16
@@ -50,9 +50,13 @@ INLINE Vec repeat_halves(const Half *p) {
     return _mm256_cvtph_ps(_mm_set1_epi64x(four));
 #elif defined(__AVX512BW__)
     return (Vec)_mm512_unpacklo_epi16((__m512i){0}, _mm512_set1_epi64(four));
-#elif defined(__AVX2__) && LANES == 8  // No register is free for zeros, and this takes its order from memory.
-    const int64_t low = 0x0302808001008080, high = 0x0706808005048080;
-    return (Vec)_mm256_shuffle_epi8(_mm256_set1_epi64x(four), (__m256i){low, high, low, high});
+#elif defined(__AVX2__) && LANES == 8
+    // The highest tile leaves no register for zeros, but a shuffle can take its order from memory.
+    static const __m256i order = {0x0302808001008080, 0x0706808005048080, 0x0302808001008080, 0x0706808005048080};
+    __m256i v = _mm256_set1_epi64x(four);
+    if (groups < TILE_GROUPS) return (Vec)_mm256_unpacklo_epi16((__m256i){0}, v);
+    __asm__("vpshufb %1, %0, %0" : "+x"(v) : "m"(order));
+    return (Vec)v;
 #else
     return repeat(widen_quad(p));
 #endif
@@ -107,7 +111,7 @@ typedef struct {
 } Panel;
 
 INLINE void multiply_tile(Vec sums[][TILE_COLUMNS], const int groups, const int halved, const Vec *x, int64_t turns,
-                          const char *const *w, int64_t turn) {
+                          const char *const *w, int64_t at) {
     Vec rows[TILE_GROUPS];
     UNROLL for (int i = 0; i < groups; i++) {
         rows[i] = x[i * turns];
@@ -115,8 +119,8 @@ INLINE void multiply_tile(Vec sums[][TILE_COLUMNS], const int groups, const int 
     }
     UNROLL for (int j = 0; j < TILE_COLUMNS; j++) {
         Quad quad;
-        if (!halved) memcpy(&quad, w[j] + turn * sizeof quad, sizeof quad);
-        Vec column = halved ? repeat_halves((const Half *)w[j] + turn * 4) : repeat(quad);
+        if (!halved) memcpy(&quad, w[j] + at, sizeof quad);
+        Vec column = halved ? repeat_halves((const Half *)(w[j] + at), groups) : repeat(quad);
         KEEP_IN_REGISTER(column);
         UNROLL for (int i = 0; i < groups; i++) sums[i][j] = multiply_add(sums[i][j], rows[i], column);
     }
@@ -130,10 +134,11 @@ INLINE void linear_tile(const Panel *panel, const int groups, const int halved, 
     Vec sums[TILE_GROUPS][TILE_COLUMNS];
     UNROLL for (int i = 0; i < groups; i++) UNROLL for (int j = 0; j < TILE_COLUMNS; j++) sums[i][j] = (Vec){0};
 
-    for (int64_t turn = 0; turn < whole; turn++, x++, ahead += stride) {
+    const int64_t step = halved ? 4 * sizeof(Half) : sizeof(Quad);
+    for (int64_t at = 0; at != whole * step; at += step, x++, ahead += stride) {
         __builtin_prefetch(ahead);
         if (!halved && TILE_COLUMNS * sizeof(Quad) > CACHE_LINE) __builtin_prefetch(ahead + CACHE_LINE);
-        multiply_tile(sums, groups, halved, x, turns, w, turn);
+        multiply_tile(sums, groups, halved, x, turns, w, at);
     }
     if (whole < turns) multiply_tile(sums, groups, halved, x, turns, panel->tails, 0);
 
