@@ -53,7 +53,7 @@ class Operators:
         return None
 
     def release(self) -> None:
-        """The cache is about to be replaced. Frees whatever depends on it."""
+        """The cache is about to be replaced. Frees whatever is kept from step to step."""
 
     def adapted(
         self, rows: Mapping[Lora, torch.Tensor | slice], row_count: int | None = None
@@ -63,9 +63,6 @@ class Operators:
 
     def forget(self) -> None:
         """The weights may have changed, so no later step may read what was made from them."""
-
-    def release(self) -> None:
-        """Frees the memory that it keeps from step to step."""
 
     def replace_forward(self, module: nn.Module, forward: Callable[..., object]) -> None:
         module.forward = forward
