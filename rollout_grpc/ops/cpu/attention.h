@@ -69,7 +69,7 @@ INLINE const float *as_floats(const Element *p, int64_t size, float *spare) {
 }
 
 INLINE void prefetch(const Element *p, int64_t size) {
-    for (int64_t d = 0; d < size; d += CACHE_LINE / sizeof *p) __builtin_prefetch(p + d, 0, 2);
+    for (int64_t d = 0; d < size; d += CACHE_LINE / sizeof *p) PREFETCH(p + d);
 }
 
 // Fills in the scores, and returns each lane's highest.
@@ -199,8 +199,10 @@ static int64_t scratch_bytes(const Batch *batch) {
 static void attend(const Attention *a, const Batch *batch, const Element *query, Element *out, char *scratch) {
     Workspace work = {(Vec *)(scratch + omp_get_thread_num() * scratch_bytes(batch)), NULL};
     work.visits = (Visit *)(work.scores + batch->longest * MIN(batch->rows, LANES));
-    const int64_t group = a->heads / a->kv_heads, heads = MIN(group, LANES), rows = LANES / heads;
-    const int64_t tiles = CEIL_DIV(batch->rows, rows), parts = CEIL_DIV(group, heads);
+    const int64_t group = a->heads / a->kv_heads, heads = MIN(group, LANES), parts = CEIL_DIV(group, heads);
+    // Tiles are made lower where threads would otherwise have none.
+    const int64_t fewest = MAX(1, omp_get_num_threads() / (a->kv_heads * parts));
+    const int64_t rows = MIN(LANES / heads, CEIL_DIV(batch->rows, fewest)), tiles = CEIL_DIV(batch->rows, rows);
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < a->kv_heads * parts * tiles; task++) {
         const int64_t kv_head = task / (parts * tiles), part = task / tiles % parts, row = task % tiles * rows;

@@ -136,8 +136,8 @@ INLINE void linear_tile(const Panel *panel, const int groups, const int halved, 
 
     const int64_t step = halved ? 4 * sizeof(Half) : sizeof(Quad);
     for (int64_t at = 0; at != whole * step; at += step, x++, ahead += stride) {
-        __builtin_prefetch(ahead);
-        if (!halved && TILE_COLUMNS * sizeof(Quad) > CACHE_LINE) __builtin_prefetch(ahead + CACHE_LINE);
+        PREFETCH(ahead);
+        if (!halved && TILE_COLUMNS * sizeof(Quad) > CACHE_LINE) PREFETCH(ahead + CACHE_LINE);
         multiply_tile(sums, groups, halved, x, turns, w, at);
     }
     if (whole < turns) multiply_tile(sums, groups, halved, x, turns, panel->tails, 0);

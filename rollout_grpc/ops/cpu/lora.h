@@ -34,7 +34,7 @@ INLINE void shrink_turn(Vec sums[][LORA_WIDTH], const Element *const *x, const E
     }
 }
 
-// low = scale * x @ a.T. Meanwhile it fetches the next rows of a, and b.
+// low = scale * x @ a.T. Meanwhile it fetches the next rows of a.
 static void shrink(const Factors *f, const Element *const *x, int64_t inputs, float low[][LORA_ROWS]) {
     for (int64_t r = 0; r < f->rank; r += LORA_WIDTH) {
         const Element *a[LORA_WIDTH];
@@ -42,7 +42,7 @@ static void shrink(const Factors *f, const Element *const *x, int64_t inputs, fl
         Vec sums[LORA_ROWS][LORA_WIDTH] = {0};
         int64_t k = 0;
         for (; k + LANES <= inputs; k += LANES) {
-            UNROLL for (int j = 0; j < LORA_WIDTH; j++) __builtin_prefetch(a[j] + LORA_WIDTH * inputs + k);
+            UNROLL for (int j = 0; j < LORA_WIDTH; j++) PREFETCH(a[j] + LORA_WIDTH * inputs + k);
             shrink_turn(sums, x, a, k, LANES);
         }
         if (k < inputs) shrink_turn(sums, x, a, k, inputs - k);
@@ -58,7 +58,7 @@ INLINE void expand(const Factors *f, const Element *b, const float low[][LORA_RO
     b += at;
     for (int64_t r = 0; r < f->rank; r++, b += f->outputs) {
         UNROLL for (int j = 0; j < width; j++) {
-            __builtin_prefetch(b + (j + 2 * width) * LANES);
+            PREFETCH(b + (j + 2 * width) * LANES);
             factor[j] = load(b + j * LANES, count);
         }
         UNROLL for (int i = 0; i < LORA_ROWS; i++) UNROLL for (int j = 0; j < width; j++) sums[i][j] += low[r][i] * factor[j];

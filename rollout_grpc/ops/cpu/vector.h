@@ -37,6 +37,8 @@
 #else
 #define KEEP_IN_REGISTER(v)
 #endif
+// Into the second level of the cache, which can wait for many more lines at once than the first.
+#define PREFETCH(p) __builtin_prefetch(p, 0, 2)
 #define UNROLL _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
