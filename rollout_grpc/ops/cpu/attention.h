@@ -72,35 +72,96 @@ INLINE void prefetch(const Element *p, int64_t size) {
     for (int64_t d = 0; d < size; d += CACHE_LINE / sizeof *p) PREFETCH(p + d);
 }
 
-// Fills in the scores, and returns each lane's highest.
-static Vec score_keys(const Attention *a, int64_t kv_head, const Vec *queries, Workspace work, int64_t count) {
-    const int64_t size = a->key_size, stride = a->kv_heads * size;
-    const Element *keys = a->keys + kv_head * size, *values = a->values + kv_head * a->value_size;
-    float spare[KEY_BLOCK][size];
-    Ints bits;
-    for (int lane = 0; lane < LANES; lane++) bits[lane] = 1 << lane;
-    Vec highest = splat(-INFINITY);
+// Visits that wait to be scored together.
+typedef struct { int32_t count, visits[MAX(LANES, KEY_BLOCK)]; } Pending;
 
-    for (int64_t i = 0; i < count; i += KEY_BLOCK) {
+// Multiplies every lane's query by each pending key.
+OUTLINE void multiply_keys(const Attention *a, Tile tile, const Vec *queries, Workspace work, Pending *pending) {
+    const int64_t size = a->key_size;
+    float spare[KEY_BLOCK][size];
+    for (int i = 0; i < pending->count; i += KEY_BLOCK) {
         const float *key[KEY_BLOCK];
-        Vec sums[KEY_BLOCK];
+        Vec sums[KEY_BLOCK] = {0}, *scores[KEY_BLOCK];
         UNROLL for (int j = 0; j < KEY_BLOCK; j++) {
-            int64_t slot = work.visits[MIN(i + j, count - 1)].slot;
-            prefetch(keys + work.visits[MIN(i + j + 2 * KEY_BLOCK, count - 1)].slot * stride, size);
-            prefetch(values + slot * a->kv_heads * a->value_size, a->value_size);
-            key[j] = as_floats(keys + slot * stride, size, spare[j]);
-            sums[j] = (Vec){0};
+            const int64_t visit = pending->visits[MIN(i + j, pending->count - 1)];
+            const int64_t head = work.visits[visit].slot * a->kv_heads + tile.kv_head;
+            key[j] = as_floats(a->keys + head * size, size, spare[j]), scores[j] = work.scores + visit;
         }
         for (int64_t d = 0; d < size; d++)
             UNROLL for (int j = 0; j < KEY_BLOCK; j++) sums[j] += queries[d] * key[j][d];
-        UNROLL for (int j = 0; j < KEY_BLOCK; j++) {
-            if (i + j == count) break;
-            Vec score = sums[j] * a->scale;
-            if (a->softcap) score = a->softcap - 2 * a->softcap / (exponential(score * (2 / a->softcap)) + 1);
-            score = where((bits & work.visits[i + j].lanes) != 0, score, splat(-INFINITY));
-            highest = where(score > highest, score, highest);
-            work.scores[i + j] = score;
+        UNROLL for (int j = 0; j < KEY_BLOCK; j++) *scores[j] = sums[j];
+    }
+    pending->count = 0;
+}
+
+#if LANES == 16
+// Likewise for LANES keys that only one row sees, whose heads begin at `lane`. That would leave most
+// lanes idle, so here each lane has a key. The sums are in the same order.
+INLINE void multiply_own_keys(const Attention *a, Tile tile, const int heads, int lane, const Vec *queries,
+                              Workspace work, Pending *pending) {
+    const Element *key[LANES];
+    for (int j = 0; j < LANES; j++)
+        key[j] = a->keys + (work.visits[pending->visits[j]].slot * a->kv_heads + tile.kv_head) * a->key_size;
+    Vec sums[VALUE_HEADS] = {0};
+    for (int64_t d = 0; d < a->key_size; d += 4) {
+        Vec v[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            v[i] = _mm512_broadcast_f32x4(load_quad(key[i] + d));
+            UNROLL for (int q = 1; q < 4; q++) v[i] = _mm512_mask_broadcast_f32x4(v[i], 15 << 4 * q, load_quad(key[4 * q + i] + d));
         }
+        const Vec low[] = {_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1])};
+        const Vec high[] = {_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3])};
+        UNROLL for (int i = 0; i < 4; i++) {
+            const Vec keys = i % 2 ? _mm512_shuffle_ps(low[i / 2], high[i / 2], 0xee) : _mm512_shuffle_ps(low[i / 2], high[i / 2], 0x44);
+            UNROLL for (int h = 0; h < heads; h++) sums[h] += ((const float *)(queries + d + i))[lane + h] * keys;
+        }
+    }
+    float products[VALUE_HEADS][LANES];
+    memcpy(products, sums, heads * sizeof *sums);
+    for (int j = 0; j < LANES; j++) {
+        Vec *score = work.scores + pending->visits[j];
+        *score = (Vec){0};
+        UNROLL for (int h = 0; h < heads; h++) ((float *)score)[lane + h] = products[h][j];
+    }
+    pending->count = 0;
+}
+#endif
+
+// Fills in the scores, and returns each lane's highest.
+static Vec score_keys(const Attention *a, Tile tile, const Vec *queries, Workspace work, int64_t count) {
+    Pending shared = {0}, own[LANES];  // By a row's first lane.
+    for (int r = 0; r < tile.rows; r++) own[r * tile.heads].count = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t ahead = work.visits[MIN(i + 2 * KEY_BLOCK, count - 1)].slot;
+        prefetch(a->keys + (ahead * a->kv_heads + tile.kv_head) * a->key_size, a->key_size);
+#if LANES == 16
+        const int lane = __builtin_ctz(work.visits[i].lanes);
+        if (tile.heads <= VALUE_HEADS && a->key_size % 4 == 0 && !(work.visits[i].lanes >> (lane + tile.heads))) {
+            own[lane].visits[own[lane].count++] = i;
+            UNROLL for (int heads = 1; heads <= VALUE_HEADS; heads++)
+                if (heads == tile.heads && own[lane].count == LANES) multiply_own_keys(a, tile, heads, lane, queries, work, own + lane);
+            continue;
+        }
+#endif
+        shared.visits[shared.count++] = i;
+        if (shared.count == KEY_BLOCK) multiply_keys(a, tile, queries, work, &shared);
+    }
+    for (const Pending *rest = own; rest < own + tile.rows * tile.heads; rest += tile.heads)
+        for (int j = 0; j < rest->count; j++) {
+            shared.visits[shared.count++] = rest->visits[j];
+            if (shared.count == KEY_BLOCK) multiply_keys(a, tile, queries, work, &shared);
+        }
+    multiply_keys(a, tile, queries, work, &shared);
+
+    Ints bits;
+    for (int lane = 0; lane < LANES; lane++) bits[lane] = 1 << lane;
+    Vec highest = splat(-INFINITY);
+    for (int64_t i = 0; i < count; i++) {
+        Vec score = work.scores[i] * a->scale;
+        if (a->softcap) score = a->softcap - 2 * a->softcap / (exponential(score * (2 / a->softcap)) + 1);
+        score = where((bits & work.visits[i].lanes) != 0, score, splat(-INFINITY));
+        highest = where(score > highest, score, highest);
+        work.scores[i] = score;
     }
     return highest;
 }
@@ -134,7 +195,10 @@ static Vec weigh_values(const Attention *a, Tile tile, Vec highest, Workspace wo
     Vec total = {0};
     for (; count > 0; count -= VALUE_BLOCK, work.scores += VALUE_BLOCK, work.visits += VALUE_BLOCK) {
         const int64_t block = MIN(VALUE_BLOCK, count);
-        for (int64_t i = 0; i < block; i++) total += work.scores[i] = exponential(work.scores[i] - highest);
+        for (int64_t i = 0; i < block; i++) {
+            prefetch(values + work.visits[i].slot * a->kv_heads * size, size);
+            total += work.scores[i] = exponential(work.scores[i] - highest);
+        }
         for (int lane = 0; lane < lanes; lane += together)
             UNROLL for (int heads = 1; heads <= VALUE_HEADS; heads++) {
                 if (heads != MIN(together, lanes - lane)) continue;
@@ -163,7 +227,7 @@ static void attend_tile(const Attention *a, const Batch *batch, Tile tile, const
     }
 
     const int64_t count = list_visits(a, batch, tile, work.visits);
-    Vec highest = score_keys(a, tile.kv_head, queries, work, count);
+    Vec highest = score_keys(a, tile, queries, work, count);
     highest = where(sink > highest, sink, highest);
     const Vec total = weigh_values(a, tile, highest, work, count, sums[0]) + exponential(sink - highest);
 
