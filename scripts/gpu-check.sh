@@ -25,10 +25,17 @@ elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 fi
 
 status=0
-seconds=$(($(left) * 2 / 5))
-# An interrupt makes pytest report on the tests that it has run.
-timeout --signal INT --kill-after 10 $seconds "$python" -m pytest -p no:cacheprovider \
-    --verbose --tb=short --durations=5 \
-    tests/gpu/test_parity.py tests/gpu/test_updates.py tests/gpu/test_memory.py || status=1
+check() {
+    seconds=$(($(left) / $1))
+    shift
+    # An interrupt makes pytest report on the tests that it has run.
+    timeout --signal INT --kill-after 10 $seconds "$python" -m pytest -p no:cacheprovider \
+        --verbose --tb=short --durations=5 "$@" || status=1
+}
+# Much of their time goes to building kernels, so the files run side by side.
+check 3 --numprocesses auto --maxprocesses 5 --dist loadfile --no-loadscope-reorder \
+    tests/gpu/test_parity.py tests/gpu/test_updates.py \
+    tests/cuda/test_engine.py tests/cuda/test_kernels.py tests/cuda/test_selection.py
+check 6 tests/gpu/test_memory.py
 "$python" -m benchmarks.gpu --device "$device" --seconds $(($(left) - 10)) || status=1
 exit $status

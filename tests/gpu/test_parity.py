@@ -20,7 +20,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_groups_on_long_prompts_match_the_forward_pass(family, device, tmp_path):
+def test_groups_on_long_prompts_match_the_forward_pass(family, device, tmp_path, caplog):
     on_gpu = device != "cpu"
     settings = WIDTHS | HEADS if on_gpu else {}
     rounded = tiny_model(family, max_position_embeddings=8192, **settings, **FAMILIES[family])
@@ -48,3 +48,6 @@ def test_groups_on_long_prompts_match_the_forward_pass(family, device, tmp_path)
     ours, theirs = ((values - right).abs() for values in (served, table(own)))
     assert ours.median() < 1.5 * theirs.median()
     assert ours.max() < 5 * theirs.max()
+    if on_gpu:
+        assert "Triton attention" in engine.parts.description
+        assert family != "qwen3" or "Leaving out" not in caplog.text
