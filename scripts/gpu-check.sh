@@ -4,7 +4,9 @@
 set -eu
 python=${PYTHON:-python3}
 device=${DEVICE:-cuda}
-deadline=$(($(date +%s) + ${TIME_LIMIT:-570}))
+# A rehearsal runs the kernels in Triton's interpreter, which is slow.
+[ "$device" = cpu ] && usual_limit=3600 || usual_limit=570
+deadline=$(($(date +%s) + ${TIME_LIMIT:-$usual_limit}))
 left() { echo $((deadline - $(date +%s))); }
 
 site=$(mktemp -d)
@@ -33,9 +35,9 @@ check() {
         --verbose --tb=short --durations=5 "$@" || status=1
 }
 # Much of their time goes to building kernels, so the files run side by side.
-check 3 --numprocesses auto --maxprocesses 5 --dist loadfile --no-loadscope-reorder \
-    tests/gpu/test_parity.py tests/gpu/test_updates.py \
-    tests/cuda/test_engine.py tests/cuda/test_kernels.py tests/cuda/test_selection.py
+check 3 --numprocesses auto --maxprocesses 6 --dist loadfile --no-loadscope-reorder \
+    tests/gpu/test_parity.py tests/gpu/test_updates.py tests/cuda/test_engine.py \
+    tests/cuda/test_kernels.py tests/cuda/test_sampling.py tests/cuda/test_selection.py
 check 6 tests/gpu/test_memory.py
 "$python" -m benchmarks.gpu --device "$device" --seconds $(($(left) - 10)) || status=1
 exit $status
