@@ -26,16 +26,13 @@ class Operators:
         self.recurrence = Recurrence()
         self.batch_invariant = False
         """A token's logits are the same bits in every batch, with or without an adapter."""
-        self.hooked = False
-        """Modules have hooks in this step, so none may be bypassed."""
         self._modules = dict(model.named_modules())
         self._replaced: list[nn.Module] = []
 
     @contextmanager
-    def step(self, batch: FlatBatch, cache: KVCache, *, hooked: bool) -> Iterator[None]:
+    def step(self, batch: FlatBatch, cache: KVCache) -> Iterator[None]:
         """Within the block, the model can be called once on the batch."""
         cache.assign(batch)
-        self.hooked = hooked
         self.attention.prepare(batch, cache)
         try:
             yield

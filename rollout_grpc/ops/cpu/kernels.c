@@ -48,6 +48,8 @@ void rollout_norm(const Norm *norm, const Element *x, Element *out, int64_t rows
 // Copies float32 values as bfloat16. It returns 0, and soon, if that would change one.
 int64_t rollout_halve(const uint32_t *values, Half *halves, int64_t count, int64_t threads) {
     const int64_t piece = 1 << 14;
+    for (int64_t i = 0; i < MIN(count, 256); i++)  // Trained weights fail here, and touch no memory.
+        if (values[i] & 0xffff) return 0;
     int64_t exact = 1;
 #pragma omp parallel for num_threads(threads) reduction(& : exact)
     for (int64_t start = 0; start < count; start += piece) {

@@ -72,10 +72,10 @@ class CpuOperators(Operators):
                 self.replace_forward(linear, TunedLinear(linear, matmuls[few], matmuls[many]))
 
     @contextmanager
-    def step(self, batch: FlatBatch, cache: KVCache, *, hooked: bool) -> Iterator[None]:
+    def step(self, batch: FlatBatch, cache: KVCache) -> Iterator[None]:
         if self._kernels and not self._kernels.matmul(batch.rows):
             self._kernels.halves.advance()
-        with super().step(batch, cache, hooked=hooked):
+        with super().step(batch, cache):
             yield
 
     @contextmanager

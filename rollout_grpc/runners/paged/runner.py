@@ -86,7 +86,7 @@ class PagedRunner:
                 hooks.enter_context(operators.adapted(rows, batch.rows))
             if routed:
                 hooks.enter_context(self._recorder.recording())
-            with operators.step(batch, self._cache, hooked=routed or bool(loras)):
+            with operators.step(batch, self._cache):
                 logits = self._run(batch, operators.attention, future_tokens)
         if routed:
             self._report_experts(batch, contexts)
