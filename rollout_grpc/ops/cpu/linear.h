@@ -11,7 +11,8 @@
 #define TILE_COLUMNS (REGISTERS == 32 ? 6 : 4)
 #define ROW_BLOCK_BYTES (256 << 10)  // Of x: it stays in L2 while the weights stream by.
 #define TASK_PANELS 4
-#define WIDENING_TILES 4             // From so many on, tiles do not each widen 16-bit weights.
+#define COPY_TILES 3                 // Up to so many wait for memory, and read `halves` if there are any.
+#define WIDENING_TILES (REGISTERS == 32 ? 4 : 12)  // From so many on, 16-bit weights are widened once for all.
 #define MAX_WIDENED_INPUTS 16384     // The widened weights lie on the stack.
 #define NEIGHBOURS 3                 // The other threads that one thread may help.
 
@@ -191,7 +192,7 @@ OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t 
     const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH), rest = inputs % DEPTH;
     const int64_t first = index * TILE_COLUMNS, columns = MIN(TILE_COLUMNS, layer->outputs - first);
     int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
-    const int copied = layer->halves && tiles < WIDENING_TILES;
+    const int copied = layer->halves && tiles <= COPY_TILES;
     const int64_t stored = copied ? sizeof(Half) : sizeof(Element), panel_bytes = TILE_COLUMNS * inputs * stored;
     const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + index * panel_bytes;
     Panel panel = {.inputs = inputs, .ahead = weights + panel_bytes, .stride = CEIL_DIV(panel_bytes, turns * tiles)};
