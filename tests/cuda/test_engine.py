@@ -136,6 +136,10 @@ def test_adapters_share_graphs_that_outlast_their_updates(engine, policy, captur
     load(engine, "wide", models["wide"])
     assert_each_follows_its_own()
     assert captures == [8, 4]
+    models["wide"] = lora_model(policy, 4, r=16, target_modules=["o_proj"])
+    load(engine, "wide", models["wide"])
+    assert_each_follows_its_own()
+    assert captures == [8, 4, 8, 4]
 
 
 @pytest.mark.parametrize("level", [SleepLevel.CACHE, SleepLevel.WEIGHTS])
@@ -165,8 +169,8 @@ def test_a_capture_that_fails_costs_no_request(engine, policy, monkeypatch, capl
     def refuse(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(torch.cuda, "graph", refuse)
-    for _ in range(2):
+    for owner, name in ((torch.cuda, "graph"), (graphs.DecodeGraphs, "_forward")):
+        monkeypatch.setattr(owner, name, refuse)
         engine.engine.sleep(SleepLevel.CACHE)
         engine.engine.wake()
         assert follows(engine.generate([8, 9], max_tokens=3), policy)

@@ -3,7 +3,9 @@ import pytest
 import safetensors.torch
 
 from rollout_grpc.core.errors import InvalidRequestError, StartupError
+from rollout_grpc.core.weights import DType
 from rollout_grpc.ops.cpu.build import load_kernels
+from rollout_grpc.ops.cpu.matmul import TunedLinear
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 
@@ -32,6 +34,21 @@ def test_a_tuned_operator_that_is_wrong_is_dropped_at_start_up(old, tmp_path, mo
     assert any("do not reproduce" in line for line in engine.lines)
     call = engine.generate([1, 2], max_tokens=8)
     assert call.logprobs == pytest.approx(oracle_logprobs(model, [1, 2], call.token_ids), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [(lambda out: out * 1.03, "rounding explains"), (lambda out: out.nowhere, "AttributeError")],
+)
+def test_in_16_bits_a_small_error_is_found_and_named(
+    spoil, reason, tmp_path, monkeypatch
+):
+    right = TunedLinear.__call__
+    monkeypatch.setattr(TunedLinear, "__call__", lambda self, x: spoil(right(self, x)))
+    folder = save_checkpoint(tiny_model(initializer_range=0.02), tmp_path)
+    engine = SteppedEngine(folder, dtype=DType.BFLOAT16)
+    assert [line for line in engine.lines if "do not reproduce" in line and reason in line]
+    assert "portable torch operators" in engine.parts.description
 
 
 def test_a_small_cache_shortens_the_context_and_says_so(folder):

@@ -67,6 +67,19 @@ class DecodeGraphs:
         """
         if self.failure or not batch.rows == len(batch.spans) <= self.largest:
             return None
+        try:
+            return self._run(batch, cache, loras, future_tokens)
+        except torch.OutOfMemoryError as error:  # Without its padding the step may still fit.
+            self._give_up(error)
+            return None
+
+    def _run(
+        self,
+        batch: FlatBatch,
+        cache: KVCache,
+        loras: Sequence[Lora | None],
+        future_tokens: torch.Tensor | None,
+    ) -> torch.Tensor | None:
         adapters = [lora for lora in dict.fromkeys(loras) if lora]
         if adapters and not self._load(adapters):
             return None
@@ -90,10 +103,13 @@ class DecodeGraphs:
         try:
             self._capture(inputs, cache, bank, logits)
         except RuntimeError as error:
-            self.release()
-            self.failure = one_line(error)
-            _log.warning("Decode steps go on without CUDA graphs: %s", self.failure)
+            self._give_up(error)
         return logits.index_select(0, logit_rows)
+
+    def _give_up(self, error: Exception) -> None:
+        self.release()
+        self.failure = one_line(error)
+        _log.warning("Decode steps go on without CUDA graphs: %s", self.failure)
 
     def _load(self, adapters: Collection[Lora]) -> bool:
         """Returns whether the bank can hold them."""
@@ -101,9 +117,9 @@ class DecodeGraphs:
             return True
         if total_rank(adapters) > MAX_TOTAL_RANK:
             return False
-        if not (self._bank and self._bank.has_room_for(adapters)):
+        self._bank = self._bank or AdapterBank(self._modules, self._model.device)
+        if self._bank.grow_for(adapters):
             self._graphs.clear()
-            self._bank = AdapterBank(self._modules, adapters)
         self._bank.load(adapters)
         return True
 

@@ -14,6 +14,7 @@ from rollout_grpc.model.devices import to_device
 from rollout_grpc.model.lora import Lora
 
 NO_ADAPTER = 0
+_MIN_RANK = 16
 MAX_TOTAL_RANK = 512
 """Every row is multiplied by all the adapters in the bank, which beyond this would not pay."""
 
@@ -21,29 +22,33 @@ MAX_TOTAL_RANK = 512
 class AdapterBank:
     """Copies of some adapters' factors, side by side along the rank, at addresses that stay."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], like: Collection[Lora]) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
         self.numbers: WeakKeyDictionary[Lora, int] = WeakKeyDictionary()
         """Of the adapters that it holds."""
         self._modules = modules
-        self._rank = max(16, 1 << (total_rank(like) - 1).bit_length())
-        shapes = {name: factors for lora in like for name, factors in lora.factors.items()}
-        self._factors = {
-            name: (f.a.new_zeros((self._rank, f.a.shape[1])), f.b.new_zeros((self._rank, len(f.b))))
-            for name, f in shapes.items()
-        }
-        device = next(iter(shapes.values())).a.device
-        self._owners = torch.empty(self._rank, dtype=torch.int64, device=device)
+        self._factors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        """A, and B transposed."""
+        self._owners = torch.empty(_MIN_RANK, dtype=torch.int64, device=device)
 
-    def has_room_for(self, loras: Collection[Lora]) -> bool:
-        known = all(lora.factors.keys() <= self._factors.keys() for lora in loras)
-        return known and total_rank(loras) <= self._rank
+    def grow_for(self, loras: Collection[Lora]) -> bool:
+        """Returns whether it had to, and so has moved. It never shrinks."""
+        rank = max(len(self._owners), 1 << (total_rank(loras) - 1).bit_length())
+        like = {name: (f.a, f.b.T) for lora in loras for name, f in lora.factors.items()}
+        if rank == len(self._owners) and like.keys() <= self._factors.keys():
+            return False
+        self._factors = {
+            name: (a.new_zeros((rank, a.shape[1])), b.new_zeros((rank, b.shape[1])))
+            for name, (a, b) in (self._factors | like).items()
+        }
+        self._owners = self._owners.new_empty(rank)
+        return True
 
     def load(self, loras: Collection[Lora]) -> None:
         """Replaces what it holds."""
         self.numbers.clear()
         for a, _ in self._factors.values():
             a.zero_()
-        owners, start = np.full(self._rank, -1), 0
+        owners, start = np.full(len(self._owners), -1), 0
         for number, lora in enumerate(loras, NO_ADAPTER + 1):
             for name, factors in lora.factors.items():
                 a, b = (bank[start : start + len(factors.a)] for bank in self._factors[name])

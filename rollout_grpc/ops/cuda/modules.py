@@ -120,6 +120,8 @@ def _rotate(own: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> 
 
 
 def _float32_linear(linear: nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    if not x.numel():  # A chunk of a prompt that needs no logits.
+        return functional.linear(x, linear.weight).float()
     out = torch.mm(x.flatten(0, -2), linear.weight.T, out_dtype=torch.float32)
     if linear.bias is not None:
         out += linear.bias

@@ -71,7 +71,8 @@ class ParityCheck:
 
         error = 0.0
         with (
-            suppress(NotImplementedError, AttributeError),  # It has no module for its embeddings.
+            # No module of its own gives its embeddings as one tensor.
+            suppress(NotImplementedError, AttributeError, StartupError),
             self._model.get_input_embeddings().register_forward_hook(shake),
         ):
             shaken = [_own_logits(self._model, sequence) for sequence in self._tokens]
