@@ -82,12 +82,14 @@ class TritonAttention(AttentionBackend):
         """Tiles for heads of that size that need no spills, and at most 99 KiB of shared memory."""
         if dtype == torch.float32:  # Exact products do not run on tensor cores.
             tiles = Tiling(16, 16, 4 if size <= 64 else 8, stages=2)
-        elif decoding:
-            queries = 16 if group * SHARERS <= 16 else 32
-            # With 168 registers, three programs fit on a multiprocessor.
-            tiles = Tiling(queries, 64, 4, registers=168) if size <= 128 else Tiling(queries, 32, 8)
+        elif size > 128:
+            tiles = Tiling(32, 32, 8)
+        elif not decoding:
+            tiles = Tiling(128, self._prefill_keys, 8)
+        elif group * SHARERS <= 16:
+            tiles = Tiling(16, 64, 4, registers=168)  # So three programs fit on a multiprocessor.
         else:
-            tiles = Tiling(128, self._prefill_keys, 8) if size <= 128 else Tiling(32, 32, 8)
+            tiles = Tiling(32, 64, 4)
         return tiles._replace(queries=max(tiles.queries, next_power_of_2(group)))
 
     def prepare(self, batch: FlatBatch, cache: KVCache) -> None:
