@@ -40,9 +40,7 @@ def test_a_tuned_operator_that_is_wrong_is_dropped_at_start_up(old, tmp_path, mo
     ("spoil", "reason"),
     [(lambda out: out * 1.03, "rounding explains"), (lambda out: out.nowhere, "AttributeError")],
 )
-def test_in_16_bits_a_small_error_is_found_and_named(
-    spoil, reason, tmp_path, monkeypatch
-):
+def test_in_16_bits_a_small_error_is_found_and_named(spoil, reason, tmp_path, monkeypatch):
     right = TunedLinear.__call__
     monkeypatch.setattr(TunedLinear, "__call__", lambda self, x: spoil(right(self, x)))
     folder = save_checkpoint(tiny_model(initializer_range=0.02), tmp_path)
