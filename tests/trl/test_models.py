@@ -101,13 +101,22 @@ def test_a_hybrid_model_is_sent_to_the_trainer_that_can_train_it(tmp_path):
     assert [step[GAP] < 1e-3 for step in steps(trainer)] == [True] * 3
 
 
-def test_a_hybrid_student_is_warned_that_packed_samples_meet(model_folder, tmp_path, caplog):
-    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
-    trainer = make_trainer("distillation", model, tmp_path, teacher_servers=model_folder)
-    assert "'conv' layers can carry state" in caplog.text
-    with torch.no_grad():
-        packed, alone = trainer._logprobs([[1, 2, 3], [4, 5]]), trainer._logprobs([[4, 5]])
-    assert packed[-1].item() != pytest.approx(alone.item(), abs=1e-3)
+@pytest.mark.parametrize(
+    ("family", "layer", "sizes"),
+    [
+        ("lfm2", "conv", {"layer_types": ["conv", "full_attention"]}),
+        ("jamba", "linear_attention", {"attn_layer_period": 2, "attn_layer_offset": 1}),
+    ],
+)
+def test_a_student_whose_packed_samples_would_meet_is_refused(
+    family, layer, sizes, model_folder, tmp_path
+):
+    model = tiny_model(family, **sizes)
+    rows, positions = torch.tensor([[1, 2, 4, 5], [7, 8, 4, 5]]), torch.tensor([[0, 1, 0, 1]] * 2)
+    first, second = model(rows, position_ids=positions, use_cache=False).logits[:, 2:]
+    assert not torch.allclose(first, second, atol=0.1)
+    with pytest.raises(ValueError, match=f"has '{layer}' layers.*packs several samples"):
+        make_trainer("distillation", model, tmp_path, teacher_servers=model_folder)
 
 
 def test_a_sharded_server_starts_beside_a_trainer_on_a_numbered_device(

@@ -1,6 +1,5 @@
 """TRL's asynchronous distillation trainer, with its student and teachers on rollout servers."""
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,6 @@ from rollout_client.trl.internals.distillation import DistillationBase
 from rollout_client.trl.serving.server import Server, Target
 from rollout_client.trl.serving.servers import Servers
 from rollout_client.trl.teachers import check_http_teacher, check_teacher, start_teachers
-
-logger = logging.getLogger(__name__)
 
 _RECURRENT_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}
 
@@ -50,15 +47,19 @@ class AsyncDistillationTrainer(DistillationBase):
             optimizers=optimizers,
             peft_config=peft_config,
         )
+        self._refuse_recurrent_layers()
         self._after_construction()
-        layers = getattr(self._bare_model.config.get_text_config(), "layer_types", None) or ()
-        if (recurrent := _RECURRENT_LAYERS & set(layers)) and self.accelerator.is_main_process:
-            # In 16 bits the parity check cannot tell this from rounding.
-            logger.warning(
-                "TRL packs several samples into one row, and the student's %r layers can carry "
-                "state from one sample into the next. The loss is then computed on other logprobs "
-                "than the student's own, above all at the start of each sample.",
-                min(recurrent),
+
+    def _refuse_recurrent_layers(self) -> None:
+        """In 16 bits the parity check cannot tell their effect from rounding."""
+        student = self._bare_model
+        layers = getattr(student.config.get_text_config(), "layer_types", None) or ()
+        if recurrent := _RECURRENT_LAYERS & set(layers):
+            raise ValueError(
+                f"The student, {type(student).__name__}, has {min(recurrent)!r} layers. TRL packs "
+                "several samples into one row, and such layers carry state from one sample into "
+                "the next, so the loss would be wrong. Choose a student with attention layers "
+                "only. A teacher may have any layers."
             )
 
     def _open_servers(self, model: str, servers: Servers) -> Server:
