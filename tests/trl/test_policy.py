@@ -92,6 +92,20 @@ def test_a_callback_sees_the_weights_after_the_step(kind, changes, model_folder,
         assert parts.logprobs_of(scores) == pytest.approx(expected, abs=1e-3)
 
 
+def test_an_async_reward_function_wakes_a_sleeping_server(model_folder, address, tmp_path):
+    """TRL runs it on another thread."""
+
+    async def judge(completion_ids, **_):
+        versions.append(trainer.policy.score_top_k(TOKENS, timeout=10).policy_version)
+        return low_ids(completion_ids)
+
+    versions = []
+    args = parts.grpo_config(tmp_path, rollout_server=address, vllm_enable_sleep_mode=True)
+    trainer = GRPOTrainer(model_folder, judge, args, prompts())
+    trainer.train()
+    assert versions == [1, 2]
+
+
 def test_each_step_has_one_version_and_one_update_whoever_asks(model_folder, address, tmp_path):
     class Sampling(TrainerCallback):
         def on_optimizer_step(self, *_, **__):

@@ -14,7 +14,11 @@ from rollout_client.trl.trainer import RolloutTrainer
 
 require(
     grpo_trainer,
-    {"GRPOTrainer": "_generate _prepare_inputs _get_per_token_logps_and_entropies"},
+    {
+        "GRPOTrainer": (
+            "_calculate_rewards _generate _prepare_inputs _get_per_token_logps_and_entropies"
+        )
+    },
     {
         "GRPOTrainer.__init__": (
             "VLLMGeneration _last_loaded_step _metrics _step get_server_info is_vllm_available"
@@ -89,6 +93,11 @@ class GrpoBase(RolloutTrainer, grpo_trainer.GRPOTrainer):
         token_ids, logprobs, candidates = generate(*args, **kwargs)
         # Uncorrected, they would still reach the loss, through its off-policy mask.
         return token_ids, None if self.args._drops_correction else logprobs, candidates
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        """Async reward functions run on another thread, which may have to wake the server."""
+        with self._link.weights_readable() if self._link else nullcontext():
+            return super()._calculate_rewards(*args, **kwargs)
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         inputs = super()._prepare_inputs(*args, **kwargs)
