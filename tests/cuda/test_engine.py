@@ -71,7 +71,7 @@ def update(engine, model):
 
 
 def test_the_start_up_line_names_the_parts_and_claims_no_gpu(engine):
-    parts = f"{FUSED}, stacked projections, Triton attention, CUDA graphs"
+    parts = f"{FUSED}, stacked projections, Triton attention, CUDA graphs, adapters in graphs"
     assert f"{parts} (this path has not run on a GPU)" in engine.parts.description
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -7,7 +7,7 @@ import torch
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.core.weights import DType
-from rollout_grpc.ops.cuda import attention, fused_kernels, graphs, modules
+from rollout_grpc.ops.cuda import attention, fused_kernels, graphs, lora, modules
 from rollout_grpc.runners.selection import cuda
 from tests.cuda.test_engine import ONE_LAYER, started
 from tests.engine.test_adapters import follows
@@ -71,6 +71,13 @@ def test_a_wrong_stack_and_a_graph_with_stale_inputs_are_left_out(monkeypatch, c
     assert list(left_out(caplog)) == ["stacked projections", "CUDA graphs"]
     assert "fused rotary, Triton attention (this" in engine.parts.description
     assert follows(engine.generate([1, 2, 3], max_tokens=3), model)
+
+
+def test_graphs_take_no_adapters_if_their_rows_are_mixed_up(monkeypatch, caplog, tmp_path):
+    plant(monkeypatch, lora.AdapterBank, "applied", lambda right, bank, n: right(bank, n.flip(0)))
+    engine = started(tiny_model(**ONE_LAYER), tmp_path)
+    assert list(left_out(caplog)) == ["adapters in graphs"]
+    assert "CUDA graphs (this" in engine.parts.description
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ class DecodeGraphs:
     ) -> None:
         self._model, self._attention = model, attention
         self._modules = dict(model.named_modules())
+        self.takes_adapters = False
+        """The start-up check has confirmed the bank of adapters."""
         self.largest = min(sequences, _SIZES[-1])
         self._reserved = sequences, min(context, _RESERVED_POSITIONS)
         self.release()
@@ -81,7 +83,7 @@ class DecodeGraphs:
         future_tokens: torch.Tensor | None,
     ) -> torch.Tensor | None:
         adapters = [lora for lora in dict.fromkeys(loras) if lora]
-        if adapters and not self._load(adapters):
+        if adapters and not (self.takes_adapters and self._load(adapters)):
             return None
         cache.reserve(*self._reserved)
         cache.assign(batch)

@@ -30,3 +30,8 @@ class CudaOperators(Operators):
     def release(self) -> None:
         if self.graphs:
             self.graphs.release()
+
+    def forget(self) -> None:
+        """A staged update may have taken the memory that a capture lacked, and has now freed it."""
+        if self.graphs and self.graphs.failure:
+            self.graphs.release()

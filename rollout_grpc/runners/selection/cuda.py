@@ -13,12 +13,14 @@ from transformers import PreTrainedModel
 
 from rollout_grpc.core.errors import StartupError
 from rollout_grpc.model.conventions import dtype_of, use_attention
-from rollout_grpc.model.devices import raise_if_gpu_lost
+from rollout_grpc.model.devices import raise_if_gpu_lost, to_device
 from rollout_grpc.model.loading import one_line
+from rollout_grpc.model.lora import Lora, LoraFactors, adapted
 from rollout_grpc.ops.attention import IMPLEMENTATION, Attention, AttentionOptions
 from rollout_grpc.ops.batch import FlatBatch
 from rollout_grpc.ops.cuda import attention, modules
 from rollout_grpc.ops.cuda.graphs import DecodeGraphs
+from rollout_grpc.ops.cuda.lora import AdapterBank
 from rollout_grpc.ops.cuda.operators import CudaOperators
 from rollout_grpc.ops.kv_cache import KVCache, LayerShape
 from rollout_grpc.ops.operators import Operators
@@ -66,6 +68,8 @@ class CudaSelection:
             self._add("Triton attention", self._use_triton_attention)
             if not self._sharded:
                 self._add("CUDA graphs", partial(self._use_graphs, paged_runner))
+            if self._operators.graphs:
+                self._add("adapters in graphs", partial(self._use_bank, self._operators.graphs))
         self._operators.summary = ", ".join(self._in_use) or "portable torch operators"
         return self._operators
 
@@ -176,6 +180,33 @@ class CudaSelection:
         except Exception:
             operators.graphs = None
             raise
+        return True
+
+    def _use_bank(self, graphs: DecodeGraphs) -> bool:
+        """On one layer, for two adapters of unequal rank and for rows that have none."""
+        name, width = "layer", self._model.config.get_text_config(decoder=True).hidden_size
+        device, generator = self._model.device, torch.Generator().manual_seed(0)
+
+        def random(*size: int) -> torch.Tensor:
+            return (torch.randn(size, generator=generator) / size[-1] ** 0.5).to(
+                device, self._dtype
+            )
+
+        loras = [
+            Lora({name: LoraFactors(random(rank, width), random(width, rank), 2.0)})
+            for rank in (3, 16)
+        ]
+        # With weights of zero, the layer's own output cannot hide what the adapters add.
+        x, layer = random(6, width), torch.nn.Linear(width, width, False, device, self._dtype)
+        torch.nn.init.zeros_(layer.weight)
+        bank, numbers = AdapterBank({name: layer}, device), to_device([0, 1, 2] * 2, device)
+        bank.grow_for(loras)
+        bank.load(loras)
+        with bank.applied(numbers):
+            got = layer(x)
+        with adapted({name: layer}, {lora: slice(n, None, 3) for n, lora in enumerate(loras, 1)}):
+            self._require_close(got, layer(x), "what adapters add to a layer")
+        graphs.takes_adapters = True
         return True
 
     def _compare_replays(self, runner: Runner, graphs: DecodeGraphs) -> None:

@@ -63,7 +63,7 @@ class ImageParityCheck:
                 span.logits = stop - start if start else 1
                 logits.append(runner.forward([span], [context]))
         except Exception:  # A model that is called in a way it does not expect may raise anything.
-            _log.debug("A runner failed the parity check with an image.", exc_info=True)
+            _log.warning("The parity check with an image has failed.", exc_info=True)
             return False
         return agree(torch.cat(logits), self._expected, self._dtype)
 
