@@ -188,8 +188,8 @@ class CudaSelection:
         device, generator = self._model.device, torch.Generator().manual_seed(0)
 
         def random(*size: int) -> torch.Tensor:
-            return (torch.randn(size, generator=generator) / size[-1] ** 0.5).to(
-                device, self._dtype
+            return (
+                torch.randn(size, generator=generator).div(size[-1] ** 0.5).to(device, self._dtype)
             )
 
         loras = [
