@@ -5,7 +5,7 @@ import safetensors.torch
 from rollout_grpc.core.errors import InvalidRequestError, StartupError
 from rollout_grpc.core.weights import DType
 from rollout_grpc.ops.cpu.build import load_kernels
-from rollout_grpc.ops.cpu.matmul import TunedLinear
+from rollout_grpc.ops.cpu.modules import KernelLinear
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 
@@ -41,8 +41,8 @@ def test_a_tuned_operator_that_is_wrong_is_dropped_at_start_up(old, tmp_path, mo
     [(lambda out: out * 1.03, "rounding explains"), (lambda out: out.nowhere, "AttributeError")],
 )
 def test_in_16_bits_a_small_error_is_found_and_named(spoil, reason, tmp_path, monkeypatch):
-    right = TunedLinear.__call__
-    monkeypatch.setattr(TunedLinear, "__call__", lambda self, x: spoil(right(self, x)))
+    right = KernelLinear.__call__
+    monkeypatch.setattr(KernelLinear, "__call__", lambda self, x: spoil(right(self, x)))
     folder = save_checkpoint(tiny_model(initializer_range=0.02), tmp_path)
     engine = SteppedEngine(folder, dtype=DType.BFLOAT16)
     assert [line for line in engine.lines if "do not reproduce" in line and reason in line]

@@ -27,6 +27,7 @@ class Load:
     pause_seconds: float = 8
     burst_seconds: float = 20
     growth_mb: float = 4
+    least_preemptions: int = 1
 
 
 def soak(load):
@@ -65,7 +66,7 @@ def soak(load):
         (figures["updates"] == load.senders * load.updates_per_sender + committed, "Lost updates."),
         (info.kv_cache_tokens_used == 0, "Cache is held with no call open."),
         (late - early <= load.growth_mb, f"Memory grew by {late - early:.1f} MB."),
-        (info.counters.preemptions, "The cache was never full."),
+        (info.counters.preemptions >= load.least_preemptions, "The cache was never full."),
         (callers.counts["logprobs right"], "No logprob was checked."),
     ]:
         faults += [] if holds else [fault]

@@ -7,8 +7,15 @@ from tests.soak.run import Load, soak
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
 def test_a_short_soak_finds_nothing_wrong():
-    # It ends before the warm-up does, so it sees only a gross leak.
-    load = Load(seconds=6, senders=4, updates_per_sender=3, pause_seconds=20, growth_mb=40)
+    # It ends before the warm-up does, so it sees only a gross leak, and may never fill the cache.
+    load = Load(
+        seconds=6,
+        senders=4,
+        updates_per_sender=3,
+        pause_seconds=20,
+        growth_mb=40,
+        least_preemptions=0,
+    )
     figures, faults = soak(load)
     assert faults == []
     assert figures["updates"] >= 12

@@ -216,11 +216,11 @@ def test_stop_tokens_of_ones_own_leave_the_end_of_sequence_in_force(chat_folder,
 
 
 def test_the_timeout_limits_a_standstill_and_not_a_batch(chat_folder, tmp_path, monkeypatch):
-    def slowly(*arguments, execute=Executor.execute):
+    def slowly(*arguments, step=Executor.step):
         time.sleep(0.05)
-        execute(*arguments)
+        return step(*arguments)
 
-    monkeypatch.setattr(Executor, "execute", slowly)
+    monkeypatch.setattr(Executor, "step", slowly)
     with RolloutServer(chat_folder, script=[[5] * 50], per_conversation=True) as server:
         args = scripted_config(tmp_path, server, max_steps=2, vllm_server_timeout=2)
         callbacks = [parts.AfterStep(1, server.client.pause)]
