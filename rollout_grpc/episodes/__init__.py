@@ -1,0 +1,1 @@
+"""An agent's conversations, kept as the exact tokens that were sampled."""
