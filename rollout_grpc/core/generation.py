@@ -18,10 +18,12 @@ class ChatMessage:
 
 @dataclass(frozen=True, slots=True)
 class Resumption:
-    """A sample that began elsewhere, and the tokens that its caller has been sent."""
+    """A sample that began elsewhere, and what its caller has been sent of it."""
 
     index: int
     token_ids: tuple[int, ...] = ()
+    characters: int = 0
+    """Of its text. The tokens do not tell, since what is held back depends on the pieces."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -109,8 +109,7 @@ class SampleJob(_Job):
         self._output = SampleOutput(sample.index, None if params.stop else text)
         if sample.token_ids:
             self.resumed = True
-            text.extend(sample.token_ids)
-            text.take(last=False)
+            text.resume(sample.token_ids, sample.characters)
         elif request.return_prompt_token_ids:
             self._output.prompt_token_ids = prompt.token_ids
         self._plain = not (

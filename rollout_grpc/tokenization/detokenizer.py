@@ -64,6 +64,7 @@ class Detokenizer:
         self._ready: list[str] = []
         self._held = self._incomplete = ""
         self._hold = max(map(len, stop), default=1) - 1
+        self._sent_before = 0
 
     def add(self, token: int) -> bool:
         """Returns whether a stop string has appeared. The text then ends before it."""
@@ -91,11 +92,18 @@ class Detokenizer:
             else:
                 self._ready.append(self._settle(run))
 
+    def resume(self, token_ids: Sequence[int], characters: int) -> None:
+        """Goes on from another one, which took these tokens and gave out so much text."""
+        self.extend(token_ids)
+        self._sent_before = characters
+
     def take(self, *, last: bool) -> str:
         """The text since the previous call."""
-        text = "".join(self._ready)
+        text = "".join(self._ready) + (self._held + self._incomplete if last else "")
         self._ready.clear()
-        return text + self._held + self._incomplete if last else text
+        repeated = min(self._sent_before, len(text))
+        self._sent_before -= repeated
+        return text[repeated:]
 
     def _has_stray_bytes(self, run: list[int]) -> bool:
         window = [*self._context.token_ids, *self._pending, *run]

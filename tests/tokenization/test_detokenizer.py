@@ -78,3 +78,21 @@ def test_the_text_does_not_depend_on_how_the_tokens_are_cut_into_pieces(tokenize
             detokenizer.extend(token_ids[at : (at := at + rng.choice([1, 2, 7, 100]))])
             text += detokenizer.take(last=at >= len(token_ids))
         assert text == "".join(streamed(tokenizer, token_ids, prompt=prompt))
+
+
+@BOTH
+@pytest.mark.parametrize("stop", [(), ("never",)])
+def test_a_sample_that_resumes_after_any_piece_neither_repeats_nor_loses_text(tokenizer, stop):
+    rng, vocabulary = random.Random(0), TextCodec(tokenizer).vocabulary
+    for _ in range(40):
+        token_ids = rng.choices(range(VOCAB_SIZE), k=30)
+        whole = "".join(streamed(tokenizer, token_ids))
+        first, sent, at = Detokenizer(vocabulary, stop), "", 0
+        while at < len(token_ids):
+            first.extend(token_ids[at : (at := at + rng.choice([1, 2, 7]))])
+            sent += first.take(last=False)
+            second = Detokenizer(vocabulary, stop)
+            second.resume(token_ids[:at], len(sent))
+            early = second.take(last=False)
+            second.extend(token_ids[at:])
+            assert sent + early + second.take(last=True) == whole

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, replace
 
@@ -56,6 +57,7 @@ class Requests:
             sampling = replace(request.sampling, seed=secrets.randbits(64))
             request = replace(request, sampling=sampling)
         sent: dict[int, list[int]] = {}
+        characters: Counter[int] = Counter()
         finished: set[int] = set()
         barriers_at_start = None
         with self._tracking(request, request.n) as routed:
@@ -69,6 +71,7 @@ class Requests:
                         async for piece in pieces:
                             barriers_at_start = barriers_at_start or self._barriers(request.adapter)
                             sent.setdefault(piece.index, []).extend(piece.token_ids)
+                            characters[piece.index] += len(piece.text)
                             if piece.finish_reason:
                                 finished.add(piece.index)
                                 del sent[piece.index]
@@ -78,7 +81,9 @@ class Requests:
                     return
                 if sent or finished:
                     unfinished = (index for index in range(request.n) if index not in finished)
-                    resume = tuple(Resumption(i, tuple(sent.get(i, ()))) for i in unfinished)
+                    resume = tuple(
+                        Resumption(i, tuple(sent.get(i, ())), characters[i]) for i in unfinished
+                    )
                     # Its weights have come already, and a later label may be lower.
                     request = replace(request, resume=resume, min_policy_version=0)
             prompt_tokens = len(request.prompt_token_ids)
