@@ -6,7 +6,7 @@ from multiprocessing import context, forkserver
 import pytest
 
 from rollout_client import RolloutClient
-from rollout_client.trl.serving import local_server
+from rollout_client.training import local_server
 from tests.support import forking
 
 
@@ -30,11 +30,11 @@ def own_servers():
     """The process of each server that a trainer has started, and its environment."""
     started, spawn = [], local_server._spawn
 
-    def fork(module, arguments, output, env):
+    def fork(python, arguments, output, env):
         if forking.available():
-            process = forking.ForkedProcess(module, arguments, output, env, None)
+            process = forking.ForkedProcess("rollout_grpc.serve", arguments, output, env, None)
         else:
-            process = spawn(module, arguments, output, env)
+            process = spawn(python, arguments, output, env)
         process.env = env
         started.append(process)
         return process

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from rollout_client.trl.serving import local_server
-from rollout_client.trl.serving.servers import Servers
+from rollout_client.training import local_server
+from rollout_client.training.servers import Servers, ServersConfig
 from rollout_grpc.serve import engine_options, parse_arguments
 
 
@@ -26,9 +26,9 @@ def place(tmp_path, monkeypatch):
             lines = "".join(f"echo GPU-{n}, {mib}\n" for n, mib in enumerate(used))
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{lines}")
             (tmp_path / "nvidia-smi").chmod(0o755)
-        usual = {"output_dir": tmp_path, "trust_remote_code": False, "vllm_server_timeout": 1}
-        config = SimpleNamespace(device=torch.device("cuda", 0), n_gpu=n_gpu, **usual)
-        with Servers(config, "bfloat16", take_turns=turns) as servers:
+        usual = {"folder": tmp_path, "device": torch.device("cuda", 0), "dtype": "bfloat16"}
+        config = ServersConfig(timeout=1, take_turns=turns, uses_every_gpu=n_gpu > 1, **usual)
+        with Servers(config) as servers:
             if teacher is not None:
                 servers.start("teacher", teacher.split(), "log")
             servers.start("policy", flags.split(), "log", samples=True)

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from rollout_client import RolloutClient
 from rollout_client.testing import RolloutServer, tiny_chat_model, tool_call
+from rollout_client.training.batches import grouped
 from rollout_client.trl import GRPOTrainer
-from rollout_client.trl.batches import grouped
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import DeadlineExceededError, InvalidRequestError, PreconditionError
 from rollout_grpc.engine.executor import Executor

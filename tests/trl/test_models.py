@@ -1,14 +1,14 @@
 """The ways in which people hold the model that they train."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from rollout_client.training.servers import Servers
 from rollout_client.trl import GRPOTrainer
-from rollout_client.trl.serving.servers import Servers
 from tests.support.models import tiny_model, tiny_moe
 from tests.support.weights import assert_serves, lora_model
 from tests.trl import parts
@@ -124,8 +124,8 @@ def test_a_sharded_server_starts_beside_a_trainer_on_a_numbered_device(
 ):
     """The server refuses "cpu:0" here just as it does "cuda:0"."""
     args = parts.grpo_config(tmp_path, vllm_tensor_parallel_size=2)
-    placed = SimpleNamespace(**vars(args), device=torch.device("cpu", 0))
-    with Servers(placed, "float32", take_turns=True) as servers:
+    placed = replace(args._servers_config("float32", True), device=torch.device("cpu", 0))
+    with Servers(placed) as servers:
         server = servers.start(model_folder, args._server_flags(), "server.log")
         assert_serves(server.client, model)
     assert "--tensor-parallel=2" in own_servers[-1].args

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -9,6 +10,7 @@ from transformers.utils.import_utils import is_torch_xla_available
 from trl.trainer.async_grpo_config import AsyncGRPOConfig as TrlConfig
 
 from rollout_client import GenerateOptions
+from rollout_client.training.servers import ServersConfig
 from rollout_grpc.core.generation import SamplingParams
 
 # At run time it has no base, or TrainingArguments' defaults would replace those that TRL sets.
@@ -85,6 +87,17 @@ class RolloutArguments(_Base):
     def _server_flags(self) -> list[str]:
         """For the server that the trainer starts."""
         return shlex.split(self.rollout_server_flags)
+
+    def _servers_config(self, dtype: str, take_turns: bool) -> ServersConfig:
+        return ServersConfig(
+            folder=Path(self.output_dir or "."),
+            device=self.device,
+            dtype=dtype,
+            timeout=self.vllm_server_timeout,
+            take_turns=take_turns,
+            uses_every_gpu=self.n_gpu > 1,
+            trust_remote_code=self.trust_remote_code,
+        )
 
     def _refuse(self, option: str, reason: str) -> None:
         """Raises unless `option` has its default."""

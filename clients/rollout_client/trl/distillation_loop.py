@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from rollout_client import GenerateOptions
+from rollout_client.training.sampler import RetryingClient, Sampler
+from rollout_client.training.server import Target
 from rollout_client.trl.internals.distillation import Candidates, DistillationLoopBase
-from rollout_client.trl.sampler import RetryingClient, Sampler
-from rollout_client.trl.serving.server import Target
 from rollout_client.trl.teachers import Teacher
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
 

@@ -10,10 +10,10 @@ from typing import Any
 from transformers import ProcessorMixin, TrainerCallback
 from transformers.image_utils import load_image
 
-from rollout_client.trl.batches import Batch, Completion, Group, grouped
+from rollout_client.training.batches import Batch, Completion, Group, grouped
+from rollout_client.training.sampler import Sampler, run_watched
 from rollout_client.trl.grpo_config import GRPOConfig
 from rollout_client.trl.internals.grpo import GrpoBase
-from rollout_client.trl.sampler import Sampler, run_watched
 from rollout_client.weights.sharding import is_sharded
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
+from rollout_client.training.sampler import Sampler, truncates
+from rollout_client.training.server import Target
 from rollout_client.trl.config import sampling_options
 from rollout_client.trl.internals.grpo_loop import HttpLoop, LoopWithoutHttp
 from rollout_client.trl.internals.rows import VersionedTurn
-from rollout_client.trl.sampler import Sampler, truncates
-from rollout_client.trl.serving.server import Target
 
 
 class GrpcLoop(LoopWithoutHttp):

@@ -7,7 +7,7 @@ import aiohttp
 import requests
 from yarl import URL
 
-from rollout_client.trl.serving.server import Target
+from rollout_client.training.server import Target
 from rollout_grpc.core.errors import PreconditionError, UnavailableError
 
 

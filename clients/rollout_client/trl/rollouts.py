@@ -4,7 +4,7 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-from rollout_client.trl.serving.link import ServerLink
+from rollout_client.training.link import ServerLink
 
 FROM_OUTSIDE = "sampled_outside"
 """Among a sample's metrics, if a user's loop got any of its tokens by its own means."""

@@ -8,11 +8,11 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from rollout_client.training.retry import Retry
+from rollout_client.training.server import Server, Target
+from rollout_client.training.servers import Servers
 from rollout_client.trl import over_http
 from rollout_client.trl.distillation_config import AsyncDistillationConfig, is_address
-from rollout_client.trl.serving.retry import Retry
-from rollout_client.trl.serving.server import Server, Target
-from rollout_client.trl.serving.servers import Servers
 from rollout_grpc.core.errors import PreconditionError, RolloutError
 
 _SAMPLED_TOKENS = 48

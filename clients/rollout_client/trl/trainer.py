@@ -10,15 +10,16 @@ import torch
 from transformers import ProcessorMixin, TrainerCallback
 
 from rollout_client import RolloutClient
+from rollout_client.training.checkpoint import name_describes, saved_for_server
+from rollout_client.training.link import ServerLink
+from rollout_client.training.parity import ParityCheck
+from rollout_client.training.policy import Policy
+from rollout_client.training.server import Server
+from rollout_client.training.servers import Servers
+from rollout_client.training.weights import PolicyWeights, bare_model, trained_apart
 from rollout_client.trl.config import RolloutArguments
 from rollout_client.trl.over_http import check_same_server
-from rollout_client.trl.parity import ParityCheck
-from rollout_client.trl.serving.checkpoint import name_describes, saved_for_server
-from rollout_client.trl.serving.link import ServerLink
-from rollout_client.trl.serving.policy import Policy
-from rollout_client.trl.serving.server import Server
-from rollout_client.trl.serving.servers import Servers
-from rollout_client.trl.serving.weights import PolicyWeights, bare_model, trained_apart
+from rollout_client.trl.ranks import AccelerateRanks
 from rollout_client.weights.adapters import peft_configs, why_not_adapter
 from rollout_client.weights.quantized import is_4bit
 from rollout_client.weights.sharding import has_flat_shards
@@ -140,8 +141,9 @@ class RolloutTrainer(_Base):
             and set(getattr(args, "model_init_kwargs", None) or ()) <= _SAME_MODEL_KWARGS
         )
         self._published_name = name if as_published else ""
-        uses_server = args.transport != "vllm"
-        self._link = ServerLink(self._label, args.vllm_server_timeout) if uses_server else None
+        self._link = None
+        if args.transport != "vllm":
+            self._link = ServerLink(self._label, args.vllm_server_timeout, AccelerateRanks)
         return args
 
     def _after_construction(self) -> None:
@@ -181,7 +183,7 @@ class RolloutTrainer(_Base):
                 trained_apart=trained_apart(self.model),
             )
         weights, name = self._weights, self._published_name
-        servers = Servers(self.args, self.compute_dtype, take_turns=self._takes_turns)
+        servers = Servers(self.args._servers_config(self.compute_dtype, self._takes_turns))
         with ExitStack() as stack:
             if self.args.rollout_server is None and not (name and name_describes(name, weights)):
                 saved = saved_for_server(weights, self.processing_class, servers.folder, link.ranks)

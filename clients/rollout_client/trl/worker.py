@@ -5,10 +5,10 @@ from typing import Any
 from trl.trainer import async_grpo_trainer as grpo
 from trl.trainer.async_grpo_config import AsyncGRPOConfig
 
+from rollout_client.training.server import Target
 from rollout_client.trl.config import RolloutArguments, check_transport
 from rollout_client.trl.grpo_loops import LoopFactory
 from rollout_client.trl.internals.grpo_loop import GrpoWorkerBase
-from rollout_client.trl.serving.server import Target
 
 
 class AsyncRolloutWorker(GrpoWorkerBase):

@@ -7,10 +7,10 @@ from typing import Any
 from trl.experimental.async_distillation import async_distillation_trainer as trainer
 from trl.experimental.async_distillation import async_rollout_worker as worker
 
+from rollout_client.training.server import Target
 from rollout_client.trl import over_http
 from rollout_client.trl.internals import rebound, require, workers
 from rollout_client.trl.internals.async_trainers import AsyncTrainerBase, require_trainer
-from rollout_client.trl.serving.server import Target
 
 _GPU_KERNELS = [
     f"kernels-community/{kernel}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from trl.trainer import grpo_trainer
 
-from rollout_client.trl.batches import Completion
+from rollout_client.training.batches import Completion
 from rollout_client.trl.internals import rebound, require
 from rollout_client.trl.trainer import RolloutTrainer
 

@@ -7,11 +7,11 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from trl.trainer import async_grpo_trainer as grpo
 
+from rollout_client.training.server import Target
 from rollout_client.trl import over_http
 from rollout_client.trl.internals import rebound, require, workers
 from rollout_client.trl.internals.rows import VERSION_KEYS, chain_with_versions
 from rollout_client.trl.rollouts import FROM_OUTSIDE
-from rollout_client.trl.serving.server import Target
 
 require(
     grpo,

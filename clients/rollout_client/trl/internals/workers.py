@@ -9,7 +9,7 @@ import queue
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any
 
-from rollout_client.trl.serving.server import Target
+from rollout_client.training.server import Target
 
 LOOP_NAMES = "_generate_loop _post _push_metrics _run_loops"
 LOOP_ATTRIBUTES = "_metrics_queue _rates rollout_buffer session vllm_server_url"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from rollout_client.trl.serving.ranks import Ranks
-from rollout_client.trl.serving.weights import PolicyWeights, bare_model
+from rollout_client.training.ranks import Ranks
+from rollout_client.training.weights import PolicyWeights, bare_model
 from rollout_client.weights.quantized import is_quantized
 from rollout_grpc.core.catalog import unwrap
 

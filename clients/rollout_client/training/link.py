@@ -13,12 +13,12 @@ from dataclasses import replace
 import torch
 
 from rollout_client import RolloutClient, ServerInfo
-from rollout_client.trl.serving.policy import TrainerClient
-from rollout_client.trl.serving.ranks import Ranks
-from rollout_client.trl.serving.retry import Retry
-from rollout_client.trl.serving.server import Server, Target
-from rollout_client.trl.serving.servers import Servers
-from rollout_client.trl.serving.weights import PolicyWeights, Tensors
+from rollout_client.training.policy import TrainerClient
+from rollout_client.training.ranks import Ranks
+from rollout_client.training.retry import TIMEOUT, Retry
+from rollout_client.training.server import Server, Target
+from rollout_client.training.servers import Servers
+from rollout_client.training.weights import PolicyWeights, Tensors
 from rollout_client.weights.adapters import LoraWeights
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import (
@@ -50,8 +50,10 @@ class ServerLink:
     gives the version for the trainer's weights as they are now, and every rank calls it.
     """
 
-    def __init__(self, label: Callable[[], int], timeout: float) -> None:
-        self.ranks = Ranks(self.send)
+    def __init__(
+        self, label: Callable[[], int], timeout: float, ranks: type[Ranks] = Ranks
+    ) -> None:
+        self.ranks = ranks(self.send)
         self.timeout = timeout
         self.is_open = False
         self.adapter = ""
@@ -226,7 +228,7 @@ class ServerLink:
                 state = "is paused" if info.paused else "is asleep" if info.sleep_level else "runs"
                 raise DeadlineExceededError(
                     f"The server at {self.server.address} {state}, and has sampled no token for "
-                    f"{self.timeout:g} s, which is vllm_server_timeout."
+                    f"{self.timeout:g} s, which is {TIMEOUT}."
                 )
 
         return watch

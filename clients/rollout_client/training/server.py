@@ -10,8 +10,8 @@ from typing import TypeVar
 from rollout_client import RolloutClient, ServerInfo
 from rollout_client.connection import DEFAULT_RETRIES
 from rollout_client.retries import Attempts
-from rollout_client.trl.serving.local_server import LocalServer
-from rollout_client.trl.serving.retry import Retry
+from rollout_client.training.local_server import LocalServer
+from rollout_client.training.retry import Retry
 from rollout_client.weights.calls import describe_weights
 from rollout_client.weights.cancellation import Cancellation
 from rollout_grpc.core.errors import DeadlineExceededError, RolloutError, UnavailableError
@@ -38,7 +38,11 @@ class Target:
 
 
 class Server(ExitStack):
-    """The server at an address, or a child process, which is started again if it dies."""
+    """The server at an address, or a child process, which is started again if it dies.
+
+    Leaving it as a context, or `close`, closes its clients and stops the child. `timeout` limits
+    each call and each wait, and `url` is that of the HTTP port of a server at an address.
+    """
 
     def __init__(self, place: str | LocalServer, timeout: float, url: str = "") -> None:
         super().__init__()
@@ -52,6 +56,7 @@ class Server(ExitStack):
 
     @cached_property
     def client(self) -> RolloutClient:
+        """It may write."""
         return self.connect(RolloutClient)
 
     @cached_property

@@ -11,6 +11,8 @@ from rollout_grpc.core.errors import (
     UnavailableError,
 )
 
+TIMEOUT = "the server timeout (vllm_server_timeout in TRL)"
+
 _PAUSE_SECONDS = 0.25
 _FAULT_PAUSE_SECONDS = 1.0
 _FAULTS = 3
@@ -38,6 +40,6 @@ class Retry:
         self._deadline = self._deadline or time.monotonic() + self._seconds
         if time.monotonic() > self._deadline:
             raise type(error)(
-                f"Gave up after {self._seconds:g} s, which is vllm_server_timeout. {error}"
+                f"Gave up after {self._seconds:g} s, which is {TIMEOUT}. {error}"
             ) from None
         return getattr(error, "retry_after", None) or _PAUSE_SECONDS

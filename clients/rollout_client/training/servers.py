@@ -4,30 +4,41 @@ import argparse
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import torch
 
-from rollout_client.trl.config import RolloutArguments
-from rollout_client.trl.serving.gpus import free_gpus
-from rollout_client.trl.serving.local_server import LocalServer
-from rollout_client.trl.serving.server import Server
+from rollout_client.training.gpus import free_gpus
+from rollout_client.training.local_server import LocalServer
+from rollout_client.training.server import Server
 
 logger = logging.getLogger(__name__)
 
 _OWN_GPU_SHARE = "0.9"
 
 
-class Servers(ExitStack):
-    """They compute in `dtype`, and either `take_turns` with the trainer or run beside it."""
+@dataclass(frozen=True, kw_only=True)
+class ServersConfig:
+    folder: Path
+    """For the servers' logs."""
+    device: torch.device
+    """The trainer's."""
+    dtype: str
+    timeout: float
+    take_turns: bool
+    """Whether the trainer rests while a server samples."""
+    uses_every_gpu: bool = False
+    """Whether this one process trains on all visible GPUs."""
+    trust_remote_code: bool = False
 
-    def __init__(self, config: RolloutArguments, dtype: str, *, take_turns: bool) -> None:
+
+class Servers(ExitStack):
+    def __init__(self, config: ServersConfig) -> None:
         super().__init__()
-        self.folder = Path(config.output_dir or ".")
+        self.folder = config.folder
         self._config = config
-        self._dtype = dtype
-        self._take_turns = take_turns
         self._threads = torch.get_num_threads()
         self._servers: list[Server] = []
         self._taken_gpus: set[int] = set()
@@ -37,7 +48,7 @@ class Servers(ExitStack):
         return iter(self._servers)
 
     def reach(self, address: str, url: str = "") -> Server:
-        return self._add(Server(address, self._config.vllm_server_timeout, url))
+        return self._add(Server(address, self._config.timeout, url))
 
     def start(self, model: str, extra: Sequence[str], log: str, *, samples: bool = False) -> Server:
         """Returns at once, so that several can load together. `extra` overrides our flags.
@@ -49,7 +60,7 @@ class Servers(ExitStack):
         several = chosen.replicas is not None or chosen.tensor_parallel > 1
         device = chosen.device or (config.device.type if several else str(config.device))
         env = {}
-        if samples and not self._take_turns and (gpus := self._own_gpus(chosen)):
+        if samples and not config.take_turns and (gpus := self._own_gpus(chosen)):
             logger.info("The rollout server takes %s.", ", ".join(f"cuda:{n}" for n in gpus))
             device, env = "cuda", {"CUDA_VISIBLE_DEVICES": ",".join(gpus.values())}
             if not (chosen.kv_cache_tokens or chosen.gpu_memory_utilization):
@@ -58,15 +69,15 @@ class Servers(ExitStack):
             number = device.partition(":")[2]
             first = int(number) if number.isdigit() else 0
             self._taken_gpus.update(range(first, first + chosen.processes))
-        flags = ["--model", model, "--dtype", self._dtype, "--device", device]
+        flags = ["--model", model, "--dtype", config.dtype, "--device", device]
         if config.trust_remote_code:
             flags.append("--trust-remote-code")
         same_cores = config.device.type == "cpu" and device.partition(":")[0] in ("cpu", "auto")
-        if same_cores and not self._take_turns:
+        if same_cores and not config.take_turns:
             flags += ["--threads", str(self._set_threads_aside(chosen.threads))]
         self.folder.mkdir(parents=True, exist_ok=True)
-        process = LocalServer([*flags, *extra], self.folder / log, config.vllm_server_timeout, env)
-        return self._add(Server(process, config.vllm_server_timeout))
+        process = LocalServer([*flags, *extra], self.folder / log, config.timeout, env)
+        return self._add(Server(process, config.timeout))
 
     def explain(self, error: Exception) -> None:
         """Adds the end of the log of any that has died."""
@@ -80,8 +91,8 @@ class Servers(ExitStack):
 
     def _own_gpus(self, chosen: argparse.Namespace) -> dict[int, str]:
         config = self._config
-        # With `n_gpu` above 1, one process trains on every visible GPU.
-        if config.device.type != "cuda" or config.n_gpu > 1 or chosen.device or chosen.ray_address:
+        has_choice = config.device.type == "cuda" and not config.uses_every_gpu
+        if not has_choice or chosen.device or chosen.ray_address:
             return {}
         free = free_gpus(self._taken_gpus | {config.device.index or 0})
         return dict(islice(free.items(), chosen.processes)) if len(free) >= chosen.processes else {}

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar, Unpack
 
 from rollout_client import AsyncRolloutClient, FinishReason, GenerateOptions, Sample, Scores
-from rollout_client.trl.serving.retry import Retry
-from rollout_client.trl.serving.server import Target
+from rollout_client.training.retry import Retry
+from rollout_client.training.server import Target
 from rollout_grpc.core.errors import ConflictError, PreconditionError, RolloutError
 
 T = TypeVar("T")

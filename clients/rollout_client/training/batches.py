@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout_client import GenerateOptions, Sample
 from rollout_client.prompts import as_token_ids
-from rollout_client.trl.sampler import Sampler
+from rollout_client.training.sampler import Sampler
 from rollout_grpc.core.errors import PreconditionError
 
 _MAX_RESAMPLES = 64

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from rollout_client.training.retry import TIMEOUT
 from rollout_grpc.core.errors import StartupError
 
 _READY = re.compile(r"^Listening on (\S+)\n", re.MULTILINE)
@@ -36,22 +37,37 @@ if hasattr(os, "register_at_fork"):
 
 
 class LocalServer:
-    """Starts `python -m rollout_grpc.serve` on a free port, guarded by random tokens."""
+    """Starts `python -m rollout_grpc.serve` on a free port, and returns at once.
+
+    It ends with `stop`, or with this process. Its output is appended to `log`, and `env` is added
+    to its environment. `python` names another interpreter than ours, for a trainer whose packages
+    conflict with the server's. It is guarded by a random `token` and `write_token`. Those that
+    `env` has as ROLLOUT_TOKEN and ROLLOUT_WRITE_TOKEN take their place.
+    """
 
     def __init__(
-        self, flags: Sequence[str], log: Path, timeout: float, env: Mapping[str, str] | None = None
+        self,
+        flags: Sequence[str],
+        log: str | os.PathLike[str],
+        timeout: float,
+        env: Mapping[str, str] | None = None,
+        *,
+        python: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.token, self.write_token = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+        self._env = dict(env or {})
+        self.token = self._env.setdefault("ROLLOUT_TOKEN", secrets.token_urlsafe(32))
+        self.write_token = self._env.setdefault("ROLLOUT_WRITE_TOKEN", secrets.token_urlsafe(32))
         self.address = ""
         self.url = ""
         """Of its HTTP port, if it has one."""
         self._flags = ["--port", "0", "--exit-with-stdin", *flags]
-        self._env = dict(env or {})
-        self._log = log
+        self._python = os.fspath(python or sys.executable)
+        self._log = Path(log)
         self._timeout = timeout
         self._start()
 
     def wait_until_listening(self) -> None:
+        """Sets `address` and `url`."""
         deadline = time.monotonic() + self._timeout
         while not (ready := _READY.search(output := self._output())):
             if exit_report := self.exit_report():
@@ -59,7 +75,7 @@ class LocalServer:
             if time.monotonic() > deadline:
                 raise StartupError(
                     f"The rollout server did not start within {self._timeout:g} s. "
-                    f"See {self._log}, or raise vllm_server_timeout."
+                    f"See {self._log}, or raise {TIMEOUT}."
                 )
             time.sleep(0.05)
         self.address = ready[1]
@@ -93,10 +109,13 @@ class LocalServer:
     def _start(self) -> None:
         # Any user of the machine can read a command line, but not an environment.
         env = {k: v for k, v in os.environ.items() if not _OF_THE_LAUNCHER.fullmatch(k)}
-        env |= self._env | {"ROLLOUT_TOKEN": self.token, "ROLLOUT_WRITE_TOKEN": self.write_token}
+        env |= self._env
         with self._log.open("ab") as output:
             self._log_start = output.tell()
-            self._process = _spawn("rollout_grpc.serve", self._flags, output, env)
+            try:
+                self._process = _spawn(self._python, self._flags, output, env)
+            except OSError as error:
+                raise StartupError(f"The server's interpreter cannot be run: {error}") from None
         assert self._process.stdin is not None
         self._stdin = self._process.stdin
         _stdin_pipes.add(self._stdin)
@@ -108,10 +127,10 @@ class LocalServer:
 
 
 def _spawn(
-    module: str, arguments: Sequence[str], output: IO[bytes], env: dict[str, str]
+    python: str, arguments: Sequence[str], output: IO[bytes], env: dict[str, str]
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-m", module, *arguments],
+        [python, "-m", "rollout_grpc.serve", *arguments],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=subprocess.STDOUT,

@@ -9,8 +9,6 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +31,11 @@ class Ranks:
 
     @property
     def is_main(self) -> bool:
-        return bool(PartialState().is_main_process)
+        return not dist.is_initialized() or dist.get_rank() == 0
 
     @property
     def count(self) -> int:
-        return 1 if getattr(self._thread, "alone", False) else int(PartialState().num_processes)
+        return 1 if getattr(self._thread, "alone", False) else self._world_size()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -69,12 +67,7 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank calls this, and gets the value of each."""
-        values = [value] * self.count
-        if self.count > 1 and dist.is_initialized():
-            dist.all_gather_object(values, value, _waiting_group(dist.group.WORLD))
-        elif self.count > 1:
-            values = list(gather_object([value]))
-        return values
+        return self._all_gather(value) if self.count > 1 else [value]
 
     def _wait_for_main(self) -> Any:
         while True:
@@ -89,11 +82,22 @@ class Ranks:
 
     def _broadcast(self, kind: str = "", value: object = None) -> tuple[str, Any]:
         message: list[Any] = [kind, value]
-        if self.count > 1 and dist.is_initialized():
-            dist.broadcast_object_list(message, 0, _waiting_group(dist.group.WORLD))
-        elif self.count > 1:  # XLA has no process group.
-            broadcast_object_list(message)
+        if self.count > 1:
+            self._broadcast_list(message)
         return message[0], message[1]
+
+    # For ranks that torch.distributed does not know
+
+    def _world_size(self) -> int:
+        return dist.get_world_size() if dist.is_initialized() else 1
+
+    def _all_gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        dist.all_gather_object(values, value, _waiting_group(dist.group.WORLD))
+        return values
+
+    def _broadcast_list(self, message: list[Any]) -> None:
+        dist.broadcast_object_list(message, 0, _waiting_group(dist.group.WORLD))
 
 
 @lru_cache(maxsize=1)

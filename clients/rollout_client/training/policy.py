@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 from rollout_client import GenerateOptions, RolloutClient, Sample, Scores
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
-from rollout_client.trl.serving.retry import Retry
+from rollout_client.training.retry import Retry
 from rollout_grpc.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 if TYPE_CHECKING:
-    from rollout_client.trl.serving.link import ServerLink
+    from rollout_client.training.link import ServerLink
 
 T = TypeVar("T")
 

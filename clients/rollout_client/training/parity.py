@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from rollout_client.trl.sampler import RetryingClient, run_watched
-from rollout_client.trl.serving.link import ServerLink
+from rollout_client.training.link import ServerLink
+from rollout_client.training.sampler import RetryingClient, run_watched
 from rollout_client.weights.quantized import is_quantized
 from rollout_client.weights.sharding import reshard
 from rollout_grpc.core.errors import PreconditionError

@@ -1,1 +1,0 @@
-"""A trainer's servers: starting and reaching them, and keeping the policy's weights on its own."""
