@@ -1,1 +1,1 @@
-"""Sending weights to a server, and checking them there. Torch is imported only when they run."""
+"""Sending weights to a server, and checking them there. Only a source of torch's needs torch."""

@@ -1,13 +1,13 @@
 """A trainer's LoRA, taken out of a PEFT model or folder, and whether it can travel by itself."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rollout_client.weights.options import WeightSource
+from rollout_client.weights.tensors import is_instance, is_module
 from rollout_grpc.core.adapters import factor_name, why_not_adaptable
 from rollout_grpc.core.catalog import first_few, quoted, unwrap
 from rollout_grpc.core.errors import InvalidRequestError
@@ -28,9 +28,10 @@ class LoraWeights:
     """An adapter that adds `scales[module] * B @ A @ x` to the output of each of its modules.
 
     `tensors` holds `<module>.lora_A.weight` and `<module>.lora_B.weight`, in any order.
+    They are tensors or arrays.
     """
 
-    tensors: "Iterable[tuple[str, torch.Tensor]]"
+    tensors: Iterable[tuple[str, Any]]
     scales: Mapping[str, float]
 
     @classmethod
@@ -92,8 +93,6 @@ class Form:
 
 
 def choose_form(source: WeightSource, adapter: str | None) -> Form:
-    import torch
-
     if adapter is None or adapter == "":
         if isinstance(source, LoraWeights):
             raise InvalidRequestError("Give the name to serve these LoraWeights under, as adapter.")
@@ -102,7 +101,7 @@ def choose_form(source: WeightSource, adapter: str | None) -> Form:
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
         return Form(folder / TENSOR_FILE, AdapterSpec.of(adapter, read_scales(folder)))
-    if isinstance(source, torch.nn.Module) and (configs := peft_configs(source)):
+    if is_module(source) and (configs := peft_configs(source)):
         chosen = adapter if adapter in configs else None
         # Merging takes the active adapters, so it cannot stand in for another.
         mergeable = chosen is None or _active(source) == [chosen]
@@ -119,16 +118,11 @@ def choose_form(source: WeightSource, adapter: str | None) -> Form:
     return Form(list(tensors) if type(source.tensors) in (dict, list, tuple) else tensors, spec)
 
 
-def is_instance(module: object, home: str, kind: str) -> bool:
-    # PEFT and its like take seconds to import, and whoever has their layers has imported them.
-    return isinstance(module, getattr(sys.modules.get(home), kind, ()))
-
-
 def is_tuner(module: object) -> bool:
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
-def _with_scales(lora: LoraWeights) -> "Iterable[tuple[str, torch.Tensor]]":
+def _with_scales(lora: LoraWeights) -> Iterable[tuple[str, Any]]:
     """On the wire one scale is the default, which would hide that a module has none."""
     expected = {unwrap(factor_name(module, factor)) for module in lora.scales for factor in "AB"}
     pairs = lora.tensors.items() if isinstance(lora.tensors, Mapping) else lora.tensors

@@ -1,19 +1,24 @@
 """Packs declarations and chunks into batches, and sends them inline or through shared memory."""
 
-from typing import Protocol
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol, TypeGuard
 
 import numpy as np
-import torch
 import xxhash
 
 from rollout_client.weights.calls import UpdateCall
 from rollout_client.weights.cuda_ipc import GpuOutlet
-from rollout_grpc.core.weights import TensorSpec
+from rollout_client.weights.tensors import Tensor, is_torch_tensor
+from rollout_grpc.core.weights import DType, TensorSpec
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire import cuda_ipc
 from rollout_grpc.wire.chunks import MAX_BATCH_ENTRIES, serialize_batch
 from rollout_grpc.wire.shared_memory import SLOT_BYTES, SLOTS, Ring
 from rollout_grpc.wire.weights import spec_to_message
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Outlet(Protocol):
@@ -97,11 +102,16 @@ class BatchWriter:
         self._span += span
         self._offset += span
 
-    def takes_on_gpu(self, tensor: torch.Tensor) -> bool:
-        return isinstance(self._outlet, RingOutlet) and self._outlet.gpu.takes(tensor)
+    def takes_on_gpu(self, tensor: Tensor) -> TypeGuard[torch.Tensor]:
+        outlet = self._outlet
+        return (
+            is_torch_tensor(tensor) and isinstance(outlet, RingOutlet) and outlet.gpu.takes(tensor)
+        )
 
-    def write_on_gpu(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    def write_on_gpu(self, tensor: torch.Tensor, dtype: DType) -> None:
         """All of a tensor that it `takes_on_gpu`."""
+        import torch
+
         assert isinstance(self._outlet, RingOutlet)
         values = tensor.detach().contiguous().view(-1)
         while len(values):
@@ -110,7 +120,7 @@ class BatchWriter:
             if not count:
                 self.flush()
                 continue
-            piece, values = values[:count].to(dtype), values[count:]
+            piece, values = values[:count].to(getattr(torch, dtype.value)), values[count:]
             self._batch.chunks.add(
                 tensor=self._tensor, offset=self._offset, size=piece.nbytes, on_gpu=True
             )

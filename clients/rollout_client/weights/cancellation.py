@@ -16,15 +16,16 @@ T = TypeVar("T")
 class Cancellation:
     def __init__(self) -> None:
         self._cancelled = threading.Event()
-        self._calls: list[grpc.RpcContext] = []
+        self._calls: set[grpc.RpcContext] = set()
 
     def cancel(self) -> None:
         self._cancelled.set()
-        for call in self._calls:
+        for call in self._calls.copy():
             call.cancel()
 
     def watch(self, call: grpc.RpcContext) -> None:
-        self._calls.append(call)
+        self._calls.add(call)
+        call.add_callback(lambda: self._calls.discard(call))
         if self._cancelled.is_set():
             call.cancel()
 

@@ -1,11 +1,16 @@
 """Notices tensors that another thread changes while they are being read."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-import torch
-
+from rollout_client.weights.tensors import is_torch_tensor
 from rollout_grpc.core.catalog import first_few
 from rollout_grpc.core.errors import ConflictError
+
+if TYPE_CHECKING:
+    import torch
 
 _SAMPLED_TENSORS = 8
 _SAMPLED_VALUES = 256
@@ -18,7 +23,7 @@ class ChangeCheck:
     """
 
     def __init__(self, pairs: Iterable[tuple[str, object]], *, sample: bool = False) -> None:
-        tensors = [(name, tensor) for name, tensor in pairs if isinstance(tensor, torch.Tensor)]
+        tensors = [(name, tensor) for name, tensor in pairs if is_torch_tensor(tensor)]
         self._counts = [(name, t, t._version) for name, t in tensors if not t.is_inference()]
         plain = [(name, t) for name, t in tensors if sample and _is_plain(t)]
         trained = [(name, t) for name, t in plain if t.requires_grad] or plain
@@ -39,6 +44,8 @@ class ChangeCheck:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    import torch
+
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
         return False
     is_dense = tensor.layout is torch.strided and tensor.is_contiguous()
@@ -47,4 +54,6 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _first_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """As bytes, a NaN equals itself."""
+    import torch
+
     return tensor.detach().view(-1)[:_SAMPLED_VALUES].view(torch.uint8)

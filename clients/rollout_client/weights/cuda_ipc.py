@@ -1,13 +1,17 @@
 """Copies tensors from the sender's GPU into the server's, with no stop in host memory."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
-
-import torch
+from typing import TYPE_CHECKING
 
 from rollout_grpc.core.cuda_driver import DriverError, Gpu, GpuBytes
 from rollout_grpc.wire import cuda_ipc
+
+if TYPE_CHECKING:
+    import torch
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +38,8 @@ class GpuOutlet:
 
     def write(self, slot: int, at: int, values: torch.Tensor) -> None:
         """Like any operator, it is only queued, behind the work on the current stream."""
+        import torch
+
         assert self._buffer is not None
         gpu, target = self._buffer.gpu, cuda_ipc.slot_of(self._buffer, slot).part(at, values.nbytes)
         if values.device.index != gpu.index:

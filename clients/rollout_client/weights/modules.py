@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from rollout_client.weights.adapters import is_instance, is_tuner
+from rollout_client.weights.adapters import is_tuner
 from rollout_client.weights.quantized import dequantized, is_quantized
 from rollout_client.weights.sharding import gathered, has_flat_shards, is_fsdp1, reshard, summoned
+from rollout_client.weights.tensors import is_instance
 from rollout_grpc.core.catalog import quoted, unwrap
 from rollout_grpc.core.errors import InvalidRequestError
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
+from rollout_client.weights.tensors import ArrayLike
 from rollout_grpc.core.weights import InFlight
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from rollout_client.weights.adapters import LoraWeights
 
 WeightSource: TypeAlias = (
-    "torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]"
+    "torch.nn.Module | Mapping[str, ArrayLike] | Iterable[tuple[str, ArrayLike]]"
     " | str | os.PathLike[str] | LoraWeights"
 )
 InFlightName: TypeAlias = Literal["keep", "recompute", "drain", "abort"]

@@ -9,10 +9,16 @@ from functools import partial as bind
 from rollout_client.connection import Connection
 from rollout_client.retries import Attempts
 from rollout_client.weights.adapters import choose_form
+from rollout_client.weights.bases import Bases
+from rollout_client.weights.batches import BatchWriter, InlineOutlet, RingOutlet
 from rollout_client.weights.calls import UpdateCall, describe_weights
 from rollout_client.weights.cancellation import Cancellation
+from rollout_client.weights.cuda_ipc import GpuOutlet
 from rollout_client.weights.lost_replies import recover_reply
 from rollout_client.weights.options import InFlightName, Progress, WeightSource
+from rollout_client.weights.sending import send_factors, send_tensors
+from rollout_client.weights.sources import Source
+from rollout_client.weights.tensors import uses_cuda
 from rollout_grpc.core.catalog import Catalog, quoted
 from rollout_grpc.core.errors import (
     DeadlineExceededError,
@@ -44,15 +50,6 @@ def push_weights(
     cancellation: Cancellation | None = None,
 ) -> WeightUpdate:
     """Returns once the weights are being served. `source` is read once, on the calling thread."""
-    # These import torch, which a client that only samples never needs.
-    import torch
-
-    from rollout_client.weights.bases import Bases
-    from rollout_client.weights.batches import BatchWriter, InlineOutlet, RingOutlet
-    from rollout_client.weights.cuda_ipc import GpuOutlet
-    from rollout_client.weights.sending import send_factors, send_tensors
-    from rollout_client.weights.sources import Source
-
     _check_switches(partial=partial, shared_memory=shared_memory, delta=delta)
     form = choose_form(source, adapter)
     if form.adapter and delta:
@@ -70,7 +67,7 @@ def push_weights(
     )
     manifest.want_shared_memory = shared_memory is not False
     # An adapter is too small to gain by it, and deltas are found on the host.
-    manifest.want_cuda_ipc = torch.cuda.is_initialized() and not (form.adapter or delta)
+    manifest.want_cuda_ipc = uses_cuda() and not (form.adapter or delta)
     cancellation = cancellation or Cancellation()
     attempts = Attempts(connection, timeout, "opening a weight update")
     describe = bind(describe_weights, connection, attempts, cancellation)

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import torch
 
-from rollout_client.weights.adapters import is_instance
 from rollout_client.weights.sharding import gathered
+from rollout_client.weights.tensors import is_instance
 
 
 def is_4bit(module: object) -> bool:

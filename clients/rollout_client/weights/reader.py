@@ -1,22 +1,22 @@
 """A trainer's tensor as chunks of bytes in host memory."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
+from rollout_client.weights.tensors import Tensor
 from rollout_grpc.core.weights import DType
+
+if TYPE_CHECKING:
+    import torch
 
 # A chunk stays in the processor's cache between its checksum and its copy, at both ends.
 CHUNK_BYTES = 512 << 10
 _SCRATCH_BYTES = 8 << 20
-
-
-def dtype_of(tensor: torch.Tensor) -> DType:
-    """The wire has no other dtypes: the remaining ones travel as float32 or int64."""
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name in tuple(DType):
-        return DType(name)
-    return DType.FLOAT32 if tensor.dtype.is_floating_point else DType.INT64
 
 
 class ChunkReader:
@@ -25,22 +25,38 @@ class ChunkReader:
     def __init__(self) -> None:
         self._scratch: torch.Tensor | None = None
 
-    def chunks(self, tensor: torch.Tensor, dtype: DType) -> Iterator[memoryview]:
+    def chunks(self, tensor: Tensor, dtype: DType) -> Iterator[memoryview]:
         """Each chunk is valid until the next is pulled."""
+        if isinstance(tensor, np.ndarray):
+            return _array_chunks(tensor, dtype)
+        return self._tensor_chunks(tensor, dtype)
+
+    def _tensor_chunks(self, tensor: torch.Tensor, dtype: DType) -> Iterator[memoryview]:
+        import torch
+
         values = tensor.detach().contiguous().view(-1)
         wanted = getattr(torch, dtype.value)
         step = _SCRATCH_BYTES // dtype.itemsize
         for start in range(0, len(values), step):
             piece = values[start : start + step]
             if not piece.is_cpu or piece.dtype != wanted:
-                piece = self._scratch_for(piece).view(wanted)[: len(piece)].copy_(piece)
+                if self._scratch is None:
+                    self._scratch = torch.empty(
+                        _SCRATCH_BYTES, dtype=torch.uint8, device="cpu", pin_memory=piece.is_cuda
+                    )
+                piece = self._scratch.view(wanted)[: len(piece)].copy_(piece)
             data = piece.view(torch.uint8).numpy().data
             for offset in range(0, len(data), CHUNK_BYTES):
                 yield data[offset : offset + CHUNK_BYTES]
 
-    def _scratch_for(self, piece: torch.Tensor) -> torch.Tensor:
-        if self._scratch is None:
-            self._scratch = torch.empty(
-                _SCRATCH_BYTES, dtype=torch.uint8, device="cpu", pin_memory=piece.is_cuda
-            )
-        return self._scratch
+
+def _array_chunks(array: NDArray[Any], dtype: DType) -> Iterator[memoryview]:
+    import ml_dtypes  # noqa: F401  It gives numpy the name "bfloat16".
+
+    values = array.ravel()
+    step = CHUNK_BYTES // dtype.itemsize
+    for start in range(0, len(values), step):
+        # The server refuses what has overflowed, and names the tensor.
+        with np.errstate(over="ignore", invalid="ignore"):
+            piece = values[start : start + step].astype(dtype.value, copy=False)
+        yield piece.view(np.uint8).data

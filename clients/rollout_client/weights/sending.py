@@ -1,11 +1,10 @@
 """Chooses the form in which each tensor travels."""
 
-import torch
-
 from rollout_client.weights.bases import Bases
 from rollout_client.weights.batches import BatchWriter
-from rollout_client.weights.reader import ChunkReader, dtype_of
+from rollout_client.weights.reader import ChunkReader
 from rollout_client.weights.sources import Source
+from rollout_client.weights.tensors import Tensor, dtype_of
 from rollout_grpc.core.adapters import split_factor_name
 from rollout_grpc.core.catalog import Catalog, check_fit
 from rollout_grpc.core.weights import DType, TensorSpec
@@ -33,18 +32,19 @@ def send_factors(writer: BatchWriter, source: Source, catalog: Catalog) -> None:
     reader = ChunkReader()
     for name, tensor in source.tensors():
         module, _ = split_factor_name(name) or ("", "")
-        weight = catalog.find(f"{module}.weight") if tensor.is_floating_point() else None
-        _send_whole(writer, reader, name, tensor, weight.dtype if weight else dtype_of(tensor))
+        own = dtype_of(tensor)
+        weight = None if own is DType.INT64 else catalog.find(f"{module}.weight")
+        _send_whole(writer, reader, name, tensor, weight.dtype if weight else own)
     writer.flush()
 
 
 def _send_whole(
-    writer: BatchWriter, reader: ChunkReader, name: str, tensor: torch.Tensor, served: DType
+    writer: BatchWriter, reader: ChunkReader, name: str, tensor: Tensor, served: DType
 ) -> None:
     if writer.takes_on_gpu(tensor):
         # In the served dtype even if that is wider, since the server casts on the host.
         writer.declare(TensorSpec(name, served, tuple(tensor.shape)))
-        writer.write_on_gpu(tensor, getattr(torch, served.value))
+        writer.write_on_gpu(tensor, served)
         return
     own = dtype_of(tensor)
     dtype = own if own.itemsize < served.itemsize else served

@@ -1,11 +1,14 @@
 """Whole tensors out of a model that FSDP or DeepSpeed has sharded. Every rank must take part."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-import torch
+from rollout_client.weights.tensors import is_instance
 
-from rollout_client.weights.adapters import is_instance
+if TYPE_CHECKING:
+    import torch
 
 
 def is_fsdp1(module: object) -> bool:

@@ -1,22 +1,28 @@
 """Whatever holds the caller's weights, as (name, tensor) pairs that come one at a time."""
 
+from __future__ import annotations
+
+import importlib.util
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
 
 from rollout_client.weights.changes import ChangeCheck
-from rollout_client.weights.modules import ModuleTensors
 from rollout_client.weights.options import Progress, WeightSource
 from rollout_client.weights.sharding import gathered
+from rollout_client.weights.tensors import Tensor, is_instance, is_module, is_torch_tensor
 from rollout_grpc.core.catalog import Catalog, first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import ServedTensor
+
+if TYPE_CHECKING:
+    from rollout_client.weights.modules import ModuleTensors
 
 _SOURCES = "a module, a state dict, (name, tensor) pairs, or a folder of safetensors"
 
@@ -28,17 +34,19 @@ class Source:
         self._pairs: Iterable[Any]
         self._progress = progress
         self._files: list[Path] = []
-        if isinstance(source, torch.nn.Module):
+        if is_module(source):
+            from rollout_client.weights.modules import ModuleTensors  # It imports torch.
+
             source = ModuleTensors(source)
         self._source = source
-        if isinstance(source, ModuleTensors):
+        if _is_module_tensors(source):
             self._pairs = source
         elif isinstance(source, str | os.PathLike):
             self._files = _safetensors_files(Path(source).expanduser())
             self._pairs = _read_files(self._files)
         elif isinstance(source, Mapping):
             self._pairs = source.items()
-        elif isinstance(source, Iterable) and not isinstance(source, torch.Tensor | bytes):
+        elif isinstance(source, Iterable) and not (_is_array(source) or isinstance(source, bytes)):
             self._pairs = source
         else:
             raise InvalidRequestError(f"Weights must be {_SOURCES}, not {type(source).__name__}.")
@@ -47,11 +55,11 @@ class Source:
     def is_checkpoint(self) -> bool:
         return bool(self._files)
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor whole."""
         return ((name, gathered(tensor)) for name, tensor in self._read())
 
-    def matched(self, catalog: Catalog) -> Iterator[tuple[str, torch.Tensor, ServedTensor]]:
+    def matched(self, catalog: Catalog) -> Iterator[tuple[str, Tensor, ServedTensor]]:
         """Each tensor with the served one that it stands for. Tied ones may come only once."""
         pairs = self._read()
         first_names: dict[str, str] = {}
@@ -68,24 +76,24 @@ class Source:
 
     def _are_one(self, first: str, second: str) -> bool:
         source = self._source
-        if isinstance(source, ModuleTensors):
+        if _is_module_tensors(source):
             return source.tied_to.get(second) == first
         # From any other source, equal addresses may only mean that a buffer was used again.
         return isinstance(source, dict) and _same_memory(source[first], source[second])
 
-    def _read(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _read(self) -> Iterator[tuple[str, Tensor]]:
         done, total = 0, self._total_bytes() if self._progress else None
         throughout = self._watch_all()
-        trained: list[tuple[str, torch.Tensor]] = []
+        trained: list[tuple[str, Tensor]] = []
         for name, tensor in map(_checked, self._pairs):
             # An iterator may change its own tensors, but only while it is being pulled. The first
             # trained one stands for the others, since an optimizer's step changes them all.
-            if not trained and isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+            if not trained and _is_trained(tensor):
                 trained = [(name, tensor)]
             meanwhile = ChangeCheck(dict([*trained, (name, tensor)]).items())
             yield name, tensor
             if self._progress:
-                done += tensor.numel() * tensor.itemsize
+                done += math.prod(tensor.shape) * tensor.itemsize
                 self._progress(done if total is None else min(done, total), total)
             meanwhile.check()
         throughout.check()
@@ -95,7 +103,7 @@ class Source:
     def _watch_all(self) -> ChangeCheck:
         """Over the tensors that exist before the reading begins."""
         source = self._source
-        if isinstance(source, ModuleTensors):
+        if _is_module_tensors(source):
             return ChangeCheck(source.originals(), sample=not source.has_flat_shards)
         if isinstance(source, list | tuple):
             pairs = ((p[0], p[1]) for p in source if isinstance(p, list | tuple) and len(p) == 2)
@@ -107,37 +115,64 @@ class Source:
         if self._files:
             return sum(path.stat().st_size for path in self._files if path.is_file())
         source = self._source
-        if isinstance(source, ModuleTensors):
+        if _is_module_tensors(source):
             return source.total_bytes()
         if not isinstance(source, dict):  # Another mapping may load each value that is asked for.
             return None
         return sum(getattr(value, "nbytes", 0) for value in source.values())
 
 
-def _same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _is_module_tensors(source: object) -> TypeGuard[ModuleTensors]:
+    return is_instance(source, "rollout_client.weights.modules", "ModuleTensors")
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _is_trained(tensor: Any) -> bool:
+    return is_instance(tensor, "torch.nn", "Parameter") and tensor.requires_grad
+
+
+def _same_memory(first: Any, second: Any) -> bool:
+    if not is_torch_tensor(first):
+        return first is second
+    import torch
+
     if not type(first) is type(second) is torch.Tensor:
         return False
     one, other = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (first, second))
     return one == other
 
 
-def _checked(pair: object) -> tuple[str, torch.Tensor]:
+def _checked(pair: object) -> tuple[str, Tensor]:
     match pair:
-        case (str() as name, np.ndarray() as array):
-            return name, torch.from_numpy(array.copy())
-        case (str() as name, torch.Tensor() as tensor):
+        case (str() as name, tensor) if is_torch_tensor(tensor):
             if tensor.is_meta or tensor.is_complex() or tensor.is_sparse or tensor.is_quantized:
                 raise InvalidRequestError(
                     f"{quoted(name)} is a meta, complex, sparse or quantized tensor. "
                     "Send dense tensors of real numbers that hold their values."
                 )
             return name, tensor
+        case (str() as name, array) if _is_array(array):
+            return name, _on_host(name, array)
         case (str() as name, value):
             raise InvalidRequestError(f"{quoted(name)} is {type(value).__name__}, not a tensor.")
     raise InvalidRequestError(
         f"The weights hold a {type(pair).__name__} where a (name, tensor) pair belongs. "
         f"Pass {_SOURCES}: named_parameters(), say, not parameters()."
     )
+
+
+def _on_host(name: str, values: object) -> Tensor:
+    try:
+        array = np.asarray(values)
+    # JAX's errors, for an array that is traced, was donated, or lies partly on other hosts.
+    except (RuntimeError, TypeError) as error:
+        raise InvalidRequestError(f"{quoted(name)} cannot be read: {error}") from error
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise InvalidRequestError(f"{quoted(name)} holds {array.dtype}, not real numbers.")
+    return array
 
 
 def _safetensors_files(path: Path) -> list[Path]:
@@ -176,11 +211,16 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in names]
 
 
-def _read_files(files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+def _read_files(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
+    # Torch maps a file, where numpy copies each tensor out of it.
+    framework = "pt" if importlib.util.find_spec("torch") else "numpy"
+    if framework == "numpy":
+        import ml_dtypes  # noqa: F401  It gives numpy the name "bfloat16".
     for path in files:
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(path, framework) as file:
                 for name in file.offset_keys():
                     yield name, file.get_tensor(name)
-        except (OSError, SafetensorError) as error:
+        # Numpy has no attribute for an 8-bit float.
+        except (OSError, SafetensorError, AttributeError) as error:
             raise InvalidRequestError(f"{str(path)!r} cannot be read: {error}") from None

@@ -10,6 +10,9 @@ from rollout_client.weights.adapters import choose_form
 from rollout_client.weights.calls import describe_weights
 from rollout_client.weights.cancellation import Cancellation
 from rollout_client.weights.options import Progress, WeightSource
+from rollout_client.weights.reader import ChunkReader
+from rollout_client.weights.sources import Source
+from rollout_client.weights.tensors import is_module
 from rollout_grpc.core.adapters import split_factor_name
 from rollout_grpc.core.catalog import Catalog, first_few, quoted, unwrap
 from rollout_grpc.core.errors import InvalidRequestError, WeightMismatchError
@@ -27,12 +30,6 @@ def verify_weights(
     cancellation: Cancellation | None = None,
 ) -> int:
     """Compares in the served dtype, and returns the version that was compared."""
-    # These import torch, which a client that only samples never needs.
-    import torch
-
-    from rollout_client.weights.reader import ChunkReader
-    from rollout_client.weights.sources import Source
-
     form = choose_form(source, adapter)
     tensors = Source(form.tensors, progress)
     cancellation = cancellation or Cancellation()
@@ -42,7 +39,7 @@ def verify_weights(
         cancellation,
         digests=True,
         adapter=form.adapter.name if form.adapter else "",
-        checkpoint=not isinstance(source, torch.nn.Module),
+        checkpoint=not is_module(source),
     )
     server = f"The server at {connection.address}"
     if not any(tensor.digest for tensor in weights.tensors):
