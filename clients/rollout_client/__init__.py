@@ -21,7 +21,7 @@ from rollout_grpc.core.errors import (
     UnavailableError,
     WeightMismatchError,
 )
-from rollout_grpc.core.generation import ChatMessage, FinishReason, Sample, TopLogprobs
+from rollout_grpc.core.generation import ChatMessage, FinishReason, Sample, ToolCall, TopLogprobs
 from rollout_grpc.core.info import AdapterInfo, Counters, ReplicaInfo, ServerInfo, UpdateTotals
 from rollout_grpc.core.scoring import ScoredPosition, Scores
 from rollout_grpc.core.weights import DType, InFlight, WeightUpdate
@@ -54,6 +54,7 @@ __all__ = [
     "ServerInfo",
     "SleepLevel",
     "Tls",
+    "ToolCall",
     "TopLogprobs",
     "UnauthenticatedError",
     "UnavailableError",

@@ -1,12 +1,13 @@
 """What the blocking and the async client share: arguments to messages, and pieces to results."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import chain
 from typing import Any, TypedDict
 
 from rollout_client.images import Image, as_image_files
+from rollout_client.options import JsonSchema, plain_options
 from rollout_client.prompts import Prompt, TokenIds, as_text, as_token_ids, prompt_fields
 from rollout_grpc.core.control import SleepLevel, check_lease
 from rollout_grpc.core.errors import InvalidRequestError
@@ -32,15 +33,36 @@ class GenerateOptions(TypedDict, total=False):
     top_k: int | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    """By token id, what is added to its logit."""
+    bad_words: str | Sequence[str] | None
+    allowed_token_ids: TokenIds | None
+    json_schema: JsonSchema | None
+    """A dict, JSON text, or a pydantic model's class. The completion follows it."""
+    regex: str | None
+    """The whole completion matches it."""
+    choices: Sequence[str] | None
+    """The completion is one of these."""
+    min_tokens: int | None
+    """Nothing stops a sample before it has so many tokens."""
     seed: int | None
     """A token's random numbers depend only on the seed, its sample's index and its position."""
     stop_token_ids: TokenIds | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    """Default True: the text leaves special tokens out."""
+    include_stop_str_in_output: bool | None
     top_logprobs: int | None
     """Also return this many of the most likely tokens at each position."""
     return_sampling_mask: bool | None
-    """Also return the tokens that survived top-k, top-p and min-p at each position."""
+    """Also return the tokens that survived the masks and truncation at each position."""
+    return_raw_logprobs: bool | None
+    """Also return the model's own logprobs at the temperature: no mask, penalty or truncation."""
+    return_entropy: bool | None
+    """Also return the entropy of that same distribution at each position."""
     min_policy_version: int | None
     """Wait, within the timeout, until the served policy is at least this version."""
     adapter: str | None
@@ -53,15 +75,19 @@ class GenerateOptions(TypedDict, total=False):
     """Also return the experts that each position was routed to."""
     request_id: str | None
     """Your name for this call, for `abort`. Several calls may share one."""
+    tools: Sequence[Mapping[str, Any]] | None
+    """For a chat, as OpenAI's chat completions take them. So are the next two."""
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    """Variables for the chat template, such as `enable_thinking`."""
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    parse_reply: bool | None
+    """Also return the reply as `content`, `reasoning` and `tool_calls`. `tools` implies it."""
 
 
 _SAMPLING_OPTIONS = frozenset(field.name for field in fields(SamplingParams))
-_SWITCHES = (
-    "ignore_eos",
-    "return_sampling_mask",
-    "return_prompt_token_ids",
-    "return_routed_experts",
-)
 _CONCATENATED = tuple(field.name for field in fields(Sample) if field.default == ())
 
 
@@ -71,19 +97,7 @@ def generate_message(
     if unknown := options.keys() - GenerateOptions.__optional_keys__:
         known = ", ".join(GenerateOptions.__annotations__)
         raise TypeError(f"There is no option {min(unknown)!r}. The options are {known}, timeout.")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    for name in given.keys() & _SWITCHES:
-        if given[name] not in (True, False):
-            raise InvalidRequestError(f"{name} must be True or False, not {given[name]!r}.")
-        given[name] = bool(given[name])
-    for name in given.keys() & ("adapter", "request_id"):
-        as_text(name, given[name])
-    if "stop_token_ids" in given:
-        given["stop_token_ids"] = as_token_ids("stop_token_ids", given["stop_token_ids"])
-    if "stop" in given:
-        stop = given["stop"]
-        several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
-        given["stop"] = tuple(as_text("stop", text) for text in (stop if several else [stop]))
+    given = plain_options(options)
     sampling = SamplingParams(**{name: given.pop(name) for name in _SAMPLING_OPTIONS & set(given)})
     held = prompt_fields(prompt)
     inside, beside = as_image_files(held.pop("images", ())), as_image_files(given.pop("images", ()))
@@ -155,7 +169,9 @@ def _join_sample(pieces: list[Sample]) -> Sample:
         name: tuple(chain.from_iterable(getattr(piece, name) for piece in pieces))
         for name in _CONCATENATED
     }
-    return replace(pieces[-1], text="".join(piece.text for piece in pieces), **joined)
+    for name in ("text", "reasoning", *["content"] * any(p.content is not None for p in pieces)):
+        joined[name] = "".join(getattr(piece, name) or "" for piece in pieces)
+    return replace(pieces[-1], **joined)
 
 
 def join_scores(pieces: Sequence[Scores]) -> Scores:

@@ -1,12 +1,14 @@
 """The forms in which people hold a prompt or a list of token ids."""
 
+import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 from rollout_grpc.core.checks import check_count
 from rollout_grpc.core.errors import InvalidRequestError
-from rollout_grpc.core.generation import ChatMessage
+from rollout_grpc.core.generation import ChatMessage, ToolCall
 
 
 class Array(Protocol):
@@ -19,6 +21,7 @@ TokenIds: TypeAlias = Sequence[SupportsIndex] | Array
 Prompt: TypeAlias = str | TokenIds | Sequence[ChatMessage | Mapping[str, Any]]
 
 _TEMPLATE_HINT = "Apply the chat template yourself, and pass the token ids."
+_REASONING = ("reasoning", "thinking", "reasoning_content")
 
 
 def prompt_fields(prompt: Prompt) -> dict[str, Any]:
@@ -53,6 +56,16 @@ def as_text(name: str, text: object) -> str:
     return text
 
 
+def as_json(name: str, value: object) -> str:
+    """A string is taken to be JSON text already."""
+    if isinstance(value, str):
+        return as_text(name, value)
+    try:
+        return as_text(name, json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+
+
 def _as_list(name: str, values: object) -> list[Any]:
     if hasattr(values, "tolist"):
         values = values.tolist()
@@ -83,50 +96,74 @@ def _as_token_id(name: str, position: int, item: Any) -> int:
 def _as_message(position: int, item: object, images: list[object]) -> ChatMessage:
     """Appends to `images` those that the message holds."""
     name = f"Message {position}"
-    role: object
-    content: object
     if isinstance(item, ChatMessage):
-        role, content, image_count = item.role, item.content, item.image_count
-        check_count(f"{name}'s image_count", image_count)
+        check_count(f"{name}'s image_count", item.image_count)
+        message = item
     elif isinstance(item, Mapping):
-        _check_keys(name, item, "role", "content")
-        role, content, image_count = item.get("role"), item.get("content"), 0
-        if isinstance(content, list):
-            content, image_count = _join_parts(name, content, images)
+        message = _from_mapping(name, item, images)
     else:
         raise InvalidRequestError(f"{name} must have a role and content, not be {item!r:.60}.")
-    return ChatMessage(
-        as_text(f"{name}'s role", role), as_text(f"{name}'s content", content), image_count
-    )
+    for key in ("role", "content", "reasoning", "tool_call_id", "name"):
+        as_text(f"{name}'s {key}", getattr(message, key))
+    for text in message.parts:
+        as_text(f"{name}'s text", "" if text is None else text)
+    return replace(message, tool_calls=_as_calls(name, message.tool_calls))
 
 
-def _join_parts(name: str, parts: list[object], images: list[object]) -> tuple[str, int]:
-    """On the wire a message is its images and then one text. Another order is another prompt."""
-    text, image_count = None, 0
-    for part in parts:
-        if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
-            raise InvalidRequestError(
-                f"{name} has the part {part!r:.60}, but a part's type is 'text' or 'image'."
-            )
-        kind = part["type"]
-        _check_keys(f"{name}'s {kind} part", part, "type", kind)
-        if text is not None:
-            raise InvalidRequestError(
-                f"{name} has a part after its text, but only images followed by one text can be "
-                f"sent. {_TEMPLATE_HINT}"
-            )
-        if kind == "text":
-            text = as_text(f"{name}'s text", part.get("text"))
+def _from_mapping(name: str, item: Mapping[str, Any], images: list[object]) -> ChatMessage:
+    _check_keys(name, item, "role", "content", "tool_calls", "tool_call_id", "name", *_REASONING)
+    given: dict[str, Any] = {key: value for key, value in item.items() if value is not None}
+    for key in [key for key in _REASONING if key in given]:
+        given["reasoning"] = given.pop(key)
+    if isinstance(given.get("content"), list):
+        parts = [_as_part(name, part, images) for part in given.pop("content")]
+        # This form is the only one that older servers read.
+        if not any(text is not None for text in parts[:-1]):
+            given |= {"content": (parts and parts[-1]) or "", "image_count": parts.count(None)}
         else:
-            image_count += 1
-            if part.get("image") is not None:
-                images.append(part["image"])
-    return text or "", image_count
+            given |= {"content": "", "parts": tuple(parts)}
+    empty = "" if given.get("tool_calls") or given.get("reasoning") else None
+    missing: dict[str, Any] = {"role": None, "content": empty}
+    return ChatMessage(**missing | given)
+
+
+def _as_part(name: str, part: object, images: list[object]) -> str | None:
+    if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
+        raise InvalidRequestError(
+            f"{name} has the part {part!r:.60}, but a part's type is 'text' or 'image'."
+        )
+    kind = part["type"]
+    _check_keys(f"{name}'s {kind} part", part, "type", kind)
+    if kind == "text":
+        return as_text(f"{name}'s text", part.get("text"))
+    if part.get("image") is not None:
+        images.append(part["image"])
+    return None
+
+
+def _as_calls(name: str, calls: object) -> tuple[ToolCall, ...]:
+    if not isinstance(calls, list | tuple):
+        raise InvalidRequestError(f"{name}'s tool_calls must be a list, not {calls!r:.60}.")
+    return tuple(_as_call(f"{name}'s tool_calls[{at}]", call) for at, call in enumerate(calls))
+
+
+def _as_call(name: str, call: object) -> ToolCall:
+    """OpenAI's form, or transformers', whose arguments are an object."""
+    if isinstance(call, ToolCall):
+        call = asdict(call)
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not (isinstance(call, Mapping) and isinstance(function, Mapping)):
+        raise InvalidRequestError(f"{name} must have a name and arguments, not be {call!r:.60}.")
+    return ToolCall(
+        as_text(f"{name}'s name", function.get("name")),
+        as_json(f"{name}'s arguments", function.get("arguments") or {}),
+        as_text(f"{name}'s id", call.get("id") or ""),
+    )
 
 
 def _check_keys(name: str, item: Mapping[Any, object], *known: str) -> None:
     # A dataset's rows share one schema, and so carry None for the keys that they lack.
     if extra := [key for key in item if key not in known and item[key] is not None]:
         raise InvalidRequestError(
-            f"{name} has {extra}, but only {' and '.join(known)} can be sent. {_TEMPLATE_HINT}"
+            f"{name} has {extra}, but only {', '.join(known)} can be sent. {_TEMPLATE_HINT}"
         )

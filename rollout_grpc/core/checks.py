@@ -29,6 +29,12 @@ def check_real(
         raise _refusal(name, f"must be a finite number, {limits}, not {value!r}.")
 
 
+def check_within(name: str, value: object, limit: int) -> None:
+    """Accepts a number from `-limit` to `limit`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not -limit <= value <= limit:  # type: ignore[operator]
+        raise _refusal(name, f"must be a number from {-limit} to {limit}, not {value!r:.60}.")
+
+
 def check_token_ids(name: str, token_ids: Sequence[int], vocab_size: int = 2**32) -> None:
     """Accepts ids that lie inside the vocabulary."""
     if not token_ids or (min(token_ids) >= 0 and max(token_ids) < vocab_size):

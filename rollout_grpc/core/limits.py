@@ -15,6 +15,16 @@ MAX_MESSAGES = 1 << 14
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1 << 16
+MAX_BAD_WORDS = 4096
+MAX_ALLOWED_TOKENS = 1 << 20
+MAX_BIASED_TOKENS = 1 << 16
+MAX_LOGIT_BIAS = 100
+MAX_PENALTY = 2
+"""For presence and frequency. Like the bias, it may be as far below zero."""
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+"""Of a schema, of a regular expression, or of all choices together."""
+MAX_CHOICES = 1 << 14
+MAX_TOOLS = 1024
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 60 << 20
 """Of all of a request's images together."""
@@ -28,6 +38,14 @@ _LENGTHS = {
     "messages": (MAX_MESSAGES, "entries"),
     "stop": (MAX_STOP_STRINGS, "strings"),
     "stop_token_ids": (MAX_STOP_TOKENS, "tokens"),
+    "bad_words": (MAX_BAD_WORDS, "strings"),
+    "allowed_token_ids": (MAX_ALLOWED_TOKENS, "tokens"),
+    "logit_bias": (MAX_BIASED_TOKENS, "tokens"),
+    "json_schema": (MAX_GRAMMAR_CHARACTERS, "characters"),
+    "regex": (MAX_GRAMMAR_CHARACTERS, "characters"),
+    "choices": (MAX_CHOICES, "strings"),
+    "tools": (MAX_TOOLS, "entries"),
+    "tool_choice": (MAX_NAME_CHARACTERS, "characters"),
     "images": (MAX_IMAGES, "entries"),
     "adapter": (MAX_NAME_CHARACTERS, "characters"),
     "request_id": (MAX_NAME_CHARACTERS, "characters"),

@@ -16,7 +16,7 @@ BYTES_PER_TOKEN = 16
 NUMBERS_PER_PIECE = 32
 """What a `Sample` or a `Scores` costs when it is empty."""
 _CHARACTERS_PER_TOKEN = 3
-_STOP_ID_BYTES = 72  # A Python int, in a tuple and in a set.
+_ID_BYTES = 72  # A Python int, in a tuple and in a set.
 
 
 class RequestSize(NamedTuple):
@@ -33,13 +33,16 @@ def request_size(request: GenerateRequest | ScoreRequest) -> RequestSize:
     else:
         sequences, params = request.n, request.sampling
         tokens = len(request.prompt_token_ids) or request.characters // _CHARACTERS_PER_TOKEN
-        other_bytes += sum(map(len, params.stop)) + _STOP_ID_BYTES * len(params.stop_token_ids)
+        texts = params.json_schema, params.regex, request.grammar.source if request.grammar else ""
+        other_bytes += sum(map(len, (*texts, *params.stop, *params.bad_words, *params.choices)))
+        id_lists = params.stop_token_ids, params.allowed_token_ids, params.logit_bias
+        other_bytes += _ID_BYTES * sum(map(len, id_lists))
     return RequestSize(sequences, tokens, sequences * tokens * BYTES_PER_TOKEN + other_bytes)
 
 
-def token_numbers(top_k: int = 0, mask: int = 0) -> int:
+def token_numbers(top_k: int = 0, mask: int = 0, others: int = 0) -> int:
     """One sampled token: its id, logprob and version, its `top_k` logprobs and its mask's ids."""
-    return 3 + 2 * top_k + mask
+    return 3 + 2 * top_k + mask + others
 
 
 def position_numbers(top_k: int = 0) -> int:
@@ -53,12 +56,12 @@ def routing_numbers(experts: int) -> int:
 
 
 def numbers_by_token(sample: Sample) -> list[int]:
-    count = len(sample.token_ids)
+    count, others = len(sample.token_ids), bool(sample.raw_logprobs) + bool(sample.entropies)
     if not (sample.top_logprobs or sample.sampling_masks):
-        return [token_numbers()] * count
+        return [token_numbers(others=others)] * count
     tops = [len(top.token_ids) for top in sample.top_logprobs] or [0] * count
     masks = [len(mask) for mask in sample.sampling_masks] or [0] * count
-    return [token_numbers(top, mask) for top, mask in zip(tops, masks, strict=True)]
+    return [token_numbers(top, mask, others) for top, mask in zip(tops, masks, strict=True)]
 
 
 def numbers_by_routed_position(sample: Sample) -> Iterator[int]:

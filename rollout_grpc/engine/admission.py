@@ -1,7 +1,8 @@
 """Checks a request against the served model, and turns it into jobs."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import dropwhile
 
 from rollout_grpc.core.checks import check_token_ids
 from rollout_grpc.core.errors import InvalidRequestError
@@ -28,6 +29,7 @@ class Admission:
 
     def sample_jobs(self, request: GenerateRequest, outbox: Outbox) -> list[SampleJob]:
         params = request.sampling
+        _refuse_unsupported(request)
         self._check_count("top_logprobs", request.top_logprobs)
         check_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
         if request.return_routed_experts and self.routing_refusal:
@@ -121,6 +123,17 @@ class Admission:
             raise InvalidRequestError(
                 f"{name} is {count}, but the vocabulary has only {self.vocab_size} tokens."
             )
+
+
+def _refuse_unsupported(request: GenerateRequest) -> None:
+    for value, first in (
+        (request, "return_raw_logprobs"),
+        (request.sampling, "min_tokens"),
+        *((message, "parts") for message in request.messages),
+    ):
+        for field in dropwhile(lambda f: f.name != first, fields(value)):  # noqa: B023
+            if getattr(value, field.name) != field.default:
+                raise InvalidRequestError(f"{field.name} is not supported.", field.name)
 
 
 def _with_images(prompt: Prompt) -> str:

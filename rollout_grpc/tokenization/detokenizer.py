@@ -57,8 +57,16 @@ class Detokenizer:
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, stop: Sequence[str] = (), context: Context = NO_CONTEXT
+        self,
+        vocabulary: Vocabulary,
+        stop: Sequence[str] = (),
+        context: Context = NO_CONTEXT,
+        *,
+        min_tokens: int = 0,
+        keep_stop: bool = False,
     ) -> None:
+        """A stop string that ends within the first `min_tokens` tokens does not count."""
+        self._unstoppable, self._keep_stop = min_tokens, keep_stop
         self._vocabulary, self._stop, self._context = vocabulary, stop, context
         self._pending: list[int] = []
         self._ready: list[str] = []
@@ -67,14 +75,18 @@ class Detokenizer:
         self._sent_before = 0
 
     def add(self, token: int) -> bool:
-        """Returns whether a stop string has appeared. The text then ends before it."""
+        """Returns whether a stop string has appeared. The text then ends before it, or with it."""
+        self._unstoppable -= 1
         if not self._vocabulary.has_text(token):
             return False
+        known = len(self._held) + len(self._incomplete.rstrip(_INCOMPLETE))
         text = self._held + self._settle([token])
-        if self._stop:
+        if self._stop and self._unstoppable < 0:
             searched = text + self._incomplete.rstrip(_INCOMPLETE)
-            if found := [at for stop in self._stop if (at := searched.find(stop)) >= 0]:
-                self._held, self._incomplete = searched[: min(found)], ""
+            starts = ((searched.find(s, max(0, known + 1 - len(s))), s) for s in self._stop)
+            if found := [(at, at + len(stop)) for at, stop in starts if at >= 0]:
+                start, end = min(found)
+                self._held, self._incomplete = searched[: end if self._keep_stop else start], ""
                 return True
         cut = max(0, len(text) - self._hold)
         self._ready.append(text[:cut])
@@ -84,6 +96,7 @@ class Detokenizer:
     def extend(self, token_ids: Sequence[int]) -> None:
         """Like `add` for each, but several times faster. None of them may end a stop string."""
         vocabulary, tokens = self._vocabulary, list(filter(self._vocabulary.has_text, token_ids))
+        unstoppable, self._unstoppable = self._unstoppable - len(token_ids), len(tokens)
         for start in range(0, len(tokens), _RUN_TOKENS):
             run = tokens[start : start + _RUN_TOKENS]
             if self._stop or (vocabulary.byte_fallback and self._has_stray_bytes(run)):
@@ -91,6 +104,7 @@ class Detokenizer:
                     self.add(token)
             else:
                 self._ready.append(self._settle(run))
+        self._unstoppable = unstoppable
 
     def resume(self, token_ids: Sequence[int], characters: int) -> None:
         """Goes on from another one, which took these tokens and gave out so much text."""

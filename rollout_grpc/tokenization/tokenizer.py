@@ -1,6 +1,7 @@
 """Prompts to tokens, and sampled tokens back to text."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -102,6 +103,16 @@ class TextCodec:
         """
         text = self._render_history(chat, **options)
         return self.tokenize(text, "messages", add_special_tokens=False)
+
+    def check_template_variables(self, variables: Mapping[str, Any]) -> None:
+        """A caller may set a template's variables, but not bring a template, which is a program."""
+        functions = PreTrainedTokenizerBase.apply_chat_template, TextCodec.encode_chat
+        for name in (name for each in functions for name in inspect.signature(each).parameters):
+            if name in variables:
+                field = f"chat_template_kwargs.{name}"
+                raise InvalidRequestError(
+                    f"{field} is not supported, since it is no variable of the template.", field
+                )
 
     def _render_history(self, chat: list[dict[str, Any]], **options: Any) -> str:
         """The assistant's messages may be anything that a policy wrote."""

@@ -1,7 +1,10 @@
 """`Generate` on the wire."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from itertools import chain
+from typing import Any
+
+from google.protobuf.message import Message
 
 from rollout_grpc.core.generation import (
     ChatMessage,
@@ -9,6 +12,7 @@ from rollout_grpc.core.generation import (
     GenerateRequest,
     Sample,
     SamplingParams,
+    ToolCall,
     TopLogprobs,
 )
 from rollout_grpc.core.limits import check_lengths
@@ -16,67 +20,77 @@ from rollout_grpc.core.sizes import numbers_by_routed_position, numbers_by_token
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.pieces import even_spans, spans
 
+_Write = Callable[[pb.GenerateResponse, Sample, slice], None]
+
 _REASON_NUMBERS = {r: pb.FinishReason.Value(f"FINISH_REASON_{r.name}") for r in FinishReason}
 _REASONS = {number: reason for reason, number in _REASON_NUMBERS.items()}
+_SAMPLING_FIELDS = tuple(pb.SamplingParams.DESCRIPTOR.fields_by_name)
+_PLAIN_FIELDS = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"messages", "sampling"}
 
 
 def generate_request_to_message(request: GenerateRequest) -> pb.GenerateRequest:
-    sampling = request.sampling
+    sampling: dict[str, Any] = {name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}
+    sampling["logit_bias"] = dict(request.sampling.logit_bias)
     return pb.GenerateRequest(
-        prompt_token_ids=request.prompt_token_ids,
-        prompt=request.prompt,
-        messages=[
-            pb.ChatMessage(role=m.role, content=m.content, image_count=m.image_count)
-            for m in request.messages
-        ],
-        sampling=pb.SamplingParams(
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            min_p=sampling.min_p,
-            repetition_penalty=sampling.repetition_penalty,
-            seed=sampling.seed,
-            stop_token_ids=sampling.stop_token_ids,
-            stop=sampling.stop,
-            ignore_eos=sampling.ignore_eos,
-        ),
-        n=request.n,
-        top_logprobs=request.top_logprobs,
-        return_sampling_mask=request.return_sampling_mask,
-        min_policy_version=request.min_policy_version,
-        stream=request.stream,
-        adapter=request.adapter,
-        images=request.images,
-        return_prompt_token_ids=request.return_prompt_token_ids,
-        return_routed_experts=request.return_routed_experts,
-        request_id=request.request_id,
+        messages=map(_chat_to_message, request.messages),
+        sampling=pb.SamplingParams(**sampling),
+        **{name: getattr(request, name) for name in _PLAIN_FIELDS},
     )
 
 
 def generate_request_from_message(message: pb.GenerateRequest) -> GenerateRequest:
     check_lengths(message)
     check_lengths(message.sampling)
-    # ListFields leaves out what is unset, so the neutral defaults are stated in one place.
-    sampling = {field.name: value for field, value in message.sampling.ListFields()}
-    sampling["stop_token_ids"] = tuple(message.sampling.stop_token_ids)
-    sampling["stop"] = tuple(message.sampling.stop)
-    return GenerateRequest(
-        prompt_token_ids=tuple(message.prompt_token_ids[:]),
-        prompt=message.prompt,
-        messages=tuple(ChatMessage(m.role, m.content, m.image_count) for m in message.messages),
-        sampling=SamplingParams(**sampling),
-        n=message.n if message.HasField("n") else 1,
-        top_logprobs=message.top_logprobs,
-        return_sampling_mask=message.return_sampling_mask,
-        min_policy_version=message.min_policy_version,
-        stream=message.stream,
-        adapter=message.adapter,
-        images=tuple(message.images),
-        return_prompt_token_ids=message.return_prompt_token_ids,
-        return_routed_experts=message.return_routed_experts,
-        request_id=message.request_id,
+    request, sampling = _set_fields(message), _set_fields(message.sampling)
+    sampling["logit_bias"] = tuple(sorted(message.sampling.logit_bias.items()))
+    request["sampling"] = SamplingParams(**sampling)
+    request["messages"] = tuple(map(_chat_from_message, message.messages))
+    return GenerateRequest(**request)
+
+
+def _set_fields(message: Message) -> dict[str, Any]:
+    """It leaves out what is unset, so the neutral defaults are stated in one place."""
+    return {
+        field.name: tuple(value[:]) if isinstance(value, MutableSequence) else value
+        for field, value in message.ListFields()
+    }
+
+
+def _chat_to_message(message: ChatMessage) -> pb.ChatMessage:
+    return pb.ChatMessage(
+        role=message.role,
+        content=message.content,
+        image_count=message.image_count,
+        parts=[
+            pb.ContentPart(image=True) if text is None else pb.ContentPart(text=text)
+            for text in message.parts
+        ],
+        reasoning=message.reasoning,
+        tool_calls=map(_call_to_message, message.tool_calls),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
     )
+
+
+def _chat_from_message(message: pb.ChatMessage) -> ChatMessage:
+    return ChatMessage(
+        message.role,
+        message.content,
+        message.image_count,
+        tuple(None if part.image else part.text for part in message.parts),
+        message.reasoning,
+        tuple(map(_call_from_message, message.tool_calls)),
+        message.tool_call_id,
+        message.name,
+    )
+
+
+def _call_to_message(call: ToolCall) -> pb.ToolCall:
+    return pb.ToolCall(name=call.name, arguments=call.arguments, id=call.id)
+
+
+def _call_from_message(message: pb.ToolCall) -> ToolCall:
+    return ToolCall(message.name, message.arguments, message.id)
 
 
 def sample_to_messages(sample: Sample) -> Iterator[pb.GenerateResponse]:
@@ -88,12 +102,15 @@ def sample_to_messages(sample: Sample) -> Iterator[pb.GenerateResponse]:
         (_write_experts, spans(numbers_by_routed_position(sample))),
         (_write_tokens, spans(numbers_by_token(sample))),
         (_write_text, even_spans(len(sample.text))),
+        *(_parsed_parts(sample) if sample.content is not None else ()),
     ):
         for span in parts:
             if span.start:
                 yield message
                 message = pb.GenerateResponse(index=sample.index)
             write(message, sample, span)
+    if sample.content is not None:
+        message.content += ""  # Even an empty one says that the reply was parsed.
     if sample.finish_reason is not None:
         message.finish_reason = _REASON_NUMBERS[sample.finish_reason]
     message.prompt_tokens = sample.prompt_tokens
@@ -116,6 +133,9 @@ def _write_tokens(message: pb.GenerateResponse, sample: Sample, span: slice) -> 
     message.token_ids.extend(sample.token_ids[span])
     message.logprobs.extend(sample.logprobs[span])
     message.policy_versions.extend(sample.policy_versions[span])
+    if sample.raw_logprobs or sample.entropies:
+        message.raw_logprobs.extend(sample.raw_logprobs[span])
+        message.entropies.extend(sample.entropies[span])
     for top in sample.top_logprobs[span]:
         message.top_logprobs.add(token_ids=top.token_ids, logprobs=top.logprobs)
     for mask in sample.sampling_masks[span]:
@@ -124,6 +144,26 @@ def _write_tokens(message: pb.GenerateResponse, sample: Sample, span: slice) -> 
 
 def _write_text(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
     message.text = sample.text[span]
+
+
+def _parsed_parts(sample: Sample) -> list[tuple[_Write, Iterable[slice]]]:
+    return [
+        (_write_content, even_spans(len(sample.content or ""))),
+        (_write_reasoning, even_spans(len(sample.reasoning))),
+        (_write_calls, spans([len(c.name) + len(c.arguments) for c in sample.tool_calls])),
+    ]
+
+
+def _write_content(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    message.content = (sample.content or "")[span]
+
+
+def _write_reasoning(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    message.reasoning = sample.reasoning[span]
+
+
+def _write_calls(message: pb.GenerateResponse, sample: Sample, span: slice) -> None:
+    message.tool_calls.extend(map(_call_to_message, sample.tool_calls[span]))
 
 
 def sample_from_message(message: pb.GenerateResponse) -> Sample:
@@ -141,6 +181,11 @@ def sample_from_message(message: pb.GenerateResponse) -> Sample:
         cached_prompt_tokens=message.cached_prompt_tokens,
         prompt_token_ids=tuple(message.prompt_token_ids[:]),
         routed_experts=tuple(map(_experts_by_layer, message.routed_experts[:])),
+        raw_logprobs=tuple(message.raw_logprobs[:]),
+        entropies=tuple(message.entropies[:]),
+        content=message.content if message.HasField("content") else None,
+        reasoning=message.reasoning,
+        tool_calls=tuple(map(_call_from_message, message.tool_calls[:])),
     )
 
 

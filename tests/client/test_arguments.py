@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import numpy as np
 import PIL.Image
+import pydantic
 import pytest
 import torch
 
@@ -14,6 +15,10 @@ from rollout_grpc.core.generation import SamplingParams
 from tests.support.programs import run
 
 TEXT = {"type": "text", "text": "hi"}
+
+
+class Point(pydantic.BaseModel):
+    x: int
 
 
 def message(prompt=(1,), **options):
@@ -80,7 +85,7 @@ def test_a_pil_image_keeps_its_pixels(mode):
         ([{"role": "user"}], "Message 0's content"),
         ([{"role": "user", "content": "a"}, 5], "Message 1"),
         ([{"role": "user", "content": [{"type": "text"}]}], "Message 0's text"),
-        ([{"role": "user", "content": [TEXT, {"type": "image"}]}], "after its text.*chat template"),
+        ([{"role": "user", "content": "a", "audio": "b"}], "audio.*chat template"),
         ([{"role": "user", "content": [{"type": "video"}]}], "video"),
         ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "url"),
         ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], "are not opened"),
@@ -96,6 +101,9 @@ def test_options_come_in_the_forms_that_configs_hold():
     assert message(top_k=None, min_p=None, stop=None) == message()
     assert message(stop="END").sampling.stop == ["END"]
     assert message(stop_token_ids={7}).sampling.stop_token_ids == [7]
+    assert message(logit_bias={"7": np.float32(1)}) == message(logit_bias={np.int64(7): 1})
+    assert message(json_schema={"const": "é"}) == message(json_schema='{"const": "é"}')
+    assert message(json_schema=Point) == message(json_schema=Point.model_json_schema())
     plain = message(n=2, seed=1, temperature=0.5, ignore_eos=True)
     one, half = np.int64(1), np.float32(0.5)
     assert message(n=one + 1, seed=one, temperature=half, ignore_eos=one == 1) == plain
@@ -114,6 +122,22 @@ def test_options_come_in_the_forms_that_configs_hold():
         ("return_routed_experts", "no"),
         ("adapter", 5),
         ("request_id", b"r"),
+        ("min_tokens", -1),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", float("nan")),
+        ("logit_bias", {1: 101}),
+        ("logit_bias", {"a": 1}),
+        ("logit_bias", {1: 1, "1": 2}),
+        ("logit_bias", [1]),
+        ("bad_words", [""]),
+        ("allowed_token_ids", []),
+        ("choices", []),
+        ("choices", "yes"),
+        ("regex", ""),
+        ("json_schema", {"const": object()}),
+        pytest.param("json_schema", " " * 300_000, id="long-schema"),
+        ("tools", [{}]),
+        ("parse_reply", True),
     ],
 )
 def test_a_wrong_option_is_refused_by_name(name, value):

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 from hypothesis import given, settings
@@ -10,8 +11,10 @@ from rollout_grpc.core.generation import (
     ChatMessage,
     FinishReason,
     GenerateRequest,
+    Resumption,
     Sample,
     SamplingParams,
+    ToolCall,
     TopLogprobs,
 )
 from rollout_grpc.core.scoring import ScoreRequest
@@ -19,12 +22,29 @@ from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire import generation, scoring
 from rollout_grpc.wire.dtypes import dtype_from_message
 
+CHAT = {
+    "messages": (
+        ChatMessage("user", "hi", 2),
+        ChatMessage("user", "", parts=("a", None, "")),
+        ChatMessage("assistant", "", reasoning="So.", tool_calls=(ToolCall("f", "{}", "1"),)),
+        ChatMessage("tool", "3", tool_call_id="1", name="f"),
+    ),
+    "tools": ("{}",),
+    "tool_choice": "required",
+    "parallel_tool_calls": False,
+    "chat_template_kwargs": "{}",
+    "continue_final_message": True,
+    "add_generation_prompt": False,
+    "parse_reply": True,
+}
+
 
 @pytest.mark.parametrize(
     "prompt",
-    [{"prompt_token_ids": (0, 5)}, {"prompt": "é"}, {"messages": (ChatMessage("user", "hi", 2),)}],
+    [{"prompt_token_ids": (0, 5)}, {"prompt": "é"}, CHAT],
 )
-def test_every_field_of_a_request_arrives(prompt):
+@pytest.mark.parametrize("form", [{"json_schema": "{}"}, {"regex": "a"}, {"choices": ("a", "")}])
+def test_every_field_of_a_request_arrives(prompt, form):
     sampling = SamplingParams(
         max_tokens=3,
         temperature=0.0,
@@ -36,6 +56,15 @@ def test_every_field_of_a_request_arrives(prompt):
         stop_token_ids=(0, 7),
         stop=("x",),
         ignore_eos=True,
+        min_tokens=2,
+        presence_penalty=-0.5,
+        frequency_penalty=0.5,
+        logit_bias=((0, -1.5), (4, 100.0)),
+        bad_words=("a",),
+        allowed_token_ids=(0, 4),
+        skip_special_tokens=False,
+        include_stop_str_in_output=True,
+        **form,
     )
     request = GenerateRequest(
         **prompt,
@@ -49,12 +78,34 @@ def test_every_field_of_a_request_arrives(prompt):
         images=(b"a", b"b"),
         return_prompt_token_ids=True,
         return_routed_experts=True,
+        return_raw_logprobs=True,
+        return_entropy=True,
         request_id="r",
     )
     message = generation.generate_request_to_message(request)
-    assert len(message.ListFields()) == len(pb.GenerateRequest.DESCRIPTOR.fields) - 2
-    assert len(message.sampling.ListFields()) == len(pb.SamplingParams.DESCRIPTOR.fields)
+    if prompt is CHAT:
+        assert len(message.ListFields()) == len(pb.GenerateRequest.DESCRIPTOR.fields) - 2
+    assert len(message.sampling.ListFields()) == len(pb.SamplingParams.DESCRIPTOR.fields) - 2
     assert generation.generate_request_from_message(message) == request
+
+
+@pytest.mark.parametrize(
+    ("value", "fields"),
+    [
+        (ChatMessage("user", "hi", 1), 3),
+        (SamplingParams(top_k=3, ignore_eos=True), 10),
+        (GenerateRequest(prompt="a", resume=(Resumption(1),)), 17),
+        (Sample(token_ids=(1,), routed_experts=(((1,),),)), 12),
+    ],
+)
+def test_a_pickle_from_before_the_newer_fields_loads_with_their_defaults(
+    value, fields, monkeypatch
+):
+    state = value.__getstate__()[:fields]
+    with monkeypatch.context() as patch:
+        patch.setattr(type(value), "__getstate__", lambda _: state)
+        stored = pickle.dumps(value)
+    assert pickle.loads(stored) == value
 
 
 def test_every_field_of_a_scoring_request_arrives():
@@ -119,6 +170,11 @@ def test_a_samples_messages_join_to_the_sample(widths, characters, prompt, route
         cached_prompt_tokens=8,
         prompt_token_ids=tuple(range(prompt)),
         routed_experts=tuple(((i, 1), (2, 3), (4, i)) for i in range(routed)),
+        raw_logprobs=tuple(-i / 2 for i in range(len(widths))),
+        entropies=tuple(i / 2 for i in range(len(widths))),
+        content="語" * characters if routed else None,
+        reasoning="a" * prompt if routed else "",
+        tool_calls=tuple(ToolCall("f", "a" * k, "1") for k in widths if routed),
     )
     messages = list(generation.sample_to_messages(sample))
     assert all(message.ByteSize() < 2**20 for message in messages)
