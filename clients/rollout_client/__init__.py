@@ -3,10 +3,19 @@
 from rollout_client.async_client import AsyncRolloutClient
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
+from rollout_client.episodes import EpisodeOptions
 from rollout_client.security import Tls
 from rollout_client.weights.adapters import LoraWeights, why_not_adapter
 from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.episodes import (
+    Branch,
+    BranchReason,
+    Episode,
+    EpisodeRecord,
+    EpisodeRow,
+    EpisodeTurn,
+)
 from rollout_grpc.core.errors import (
     ConflictError,
     CorruptUpdateError,
@@ -29,12 +38,19 @@ from rollout_grpc.core.weights import DType, InFlight, WeightUpdate
 __all__ = [
     "AdapterInfo",
     "AsyncRolloutClient",
+    "Branch",
+    "BranchReason",
     "ChatMessage",
     "ConflictError",
     "CorruptUpdateError",
     "Counters",
     "DType",
     "DeadlineExceededError",
+    "Episode",
+    "EpisodeOptions",
+    "EpisodeRecord",
+    "EpisodeRow",
+    "EpisodeTurn",
     "FinishReason",
     "GenerateOptions",
     "InFlight",

@@ -11,6 +11,7 @@ from rollout_client import calls
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.episodes import AsyncEpisodes
 from rollout_client.failures import explain_wait
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
@@ -31,12 +32,11 @@ from rollout_grpc.wire.info import info_from_message
 from rollout_grpc.wire.scoring import scores_from_message
 
 _Request = TypeVar("_Request")
-_Read = TypeVar("_Read", bound=calls.Read)
 _Reply = TypeVar("_Reply")
 _Value = TypeVar("_Value")
 
 
-class AsyncRolloutClient:
+class AsyncRolloutClient(AsyncEpisodes):
     """`RolloutClient` for asyncio. Cancelling a task cancels its call on the server.
 
     It may be made outside a loop, and used on several.
@@ -194,7 +194,9 @@ class AsyncRolloutClient:
         method = self._connection.aio_stub.GetServerInfo
         return info_from_message(await self._call(method, pb.GetServerInfoRequest(), attempts))
 
-    async def _explain(self, late: DeadlineExceededError, request: calls.Read) -> RolloutError:
+    async def _explain(self, late: DeadlineExceededError, request: object) -> RolloutError:
+        if not isinstance(request, calls.Read):
+            return late
         attempts = Attempts(self._connection, DIAGNOSIS_SECONDS, "", repeatable=False)
         try:
             info = await self._info(attempts)
@@ -224,8 +226,8 @@ class AsyncRolloutClient:
 
     async def _read(
         self,
-        method: "grpc.aio.UnaryStreamMultiCallable[_Read, _Reply]",
-        request: _Read,
+        method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Reply]",
+        request: _Request,
         convert: Callable[[_Reply], _Value],
         attempts: Attempts,
         *,

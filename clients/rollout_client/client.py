@@ -10,6 +10,7 @@ from rollout_client import calls
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
+from rollout_client.episodes import Episodes
 from rollout_client.failures import explain_wait
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
@@ -29,12 +30,11 @@ from rollout_grpc.wire.info import info_from_message
 from rollout_grpc.wire.scoring import scores_from_message
 
 _Request = TypeVar("_Request")
-_Read = TypeVar("_Read", bound=calls.Read)
 _Reply = TypeVar("_Reply")
 _Value = TypeVar("_Value")
 
 
-class RolloutClient:
+class RolloutClient(Episodes):
     """A client of one rollout server. Threads may share it, and their calls share a batch.
 
     `timeout` is each call's default limit in seconds, retries included; `math.inf` means none.
@@ -187,7 +187,9 @@ class RolloutClient:
         method = self._connection.stub.GetServerInfo
         return info_from_message(self._call(method, pb.GetServerInfoRequest(), attempts))
 
-    def _explain(self, late: DeadlineExceededError, request: calls.Read) -> RolloutError:
+    def _explain(self, late: DeadlineExceededError, request: object) -> RolloutError:
+        if not isinstance(request, calls.Read):
+            return late
         attempts = Attempts(self._connection, DIAGNOSIS_SECONDS, "", repeatable=False)
         try:
             info = self._info(attempts)
@@ -214,8 +216,8 @@ class RolloutClient:
 
     def _read(
         self,
-        method: "grpc.UnaryStreamMultiCallable[_Read, _Reply]",
-        request: _Read,
+        method: "grpc.UnaryStreamMultiCallable[_Request, _Reply]",
+        request: _Request,
         convert: Callable[[_Reply], _Value],
         attempts: Attempts,
         *,

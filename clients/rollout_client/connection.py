@@ -78,7 +78,14 @@ class Connection:
 
     @property
     def aio_stub(self) -> "RolloutServiceAsyncStub":
-        """A stub on the running loop's channel. One made on another loop would hang."""
+        return self._on_running_loop()[1]
+
+    @property
+    def aio_channel(self) -> grpc.aio.Channel:
+        return self._on_running_loop()[0]
+
+    def _on_running_loop(self) -> "tuple[grpc.aio.Channel, RolloutServiceAsyncStub]":
+        """A channel that was made on another loop would hang."""
         loop = asyncio.get_running_loop()
         with self._lock:
             self.check_open()
@@ -86,7 +93,7 @@ class Connection:
                 self._aio = {old: pair for old, pair in self._aio.items() if not old.is_closed()}
                 channel: grpc.aio.Channel = self._open(grpc.aio)
                 self._aio[loop] = channel, RolloutServiceStub(channel)
-            return self._aio[loop][1]
+            return self._aio[loop]
 
     def _open(self, api: ModuleType) -> Any:
         # gRPC reads its target as a URI, in which a socket path's "%", "?" and "#" are syntax.

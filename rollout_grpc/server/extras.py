@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Protocol, Self, cast
 
 from rollout_grpc.backend import Backend
-from rollout_grpc.core.errors import StartupError
+from rollout_grpc.core.errors import PreconditionError, StartupError
+from rollout_grpc.episodes.store import EpisodeStore
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.http.admission import Admission
@@ -100,15 +101,18 @@ class Extras:
         self._servers: list[_Server] = []
         self.http_url: str | None = None
         self._metrics_url: str | None = None
+        self.episodes = self._admission.episodes = EpisodeStore()
+        self._opening = asyncio.Lock()
 
     async def start(self, endpoint: Endpoint) -> None:
         """Takes its ports on the host of gRPC's `endpoint`."""
         options, host = self._options, "127.0.0.1" if endpoint.socket_path else endpoint.host
+        self._host = host
         self._admission.allow_host(host)
         if options.adapter_root is not None and options.http_port is None:
             raise StartupError("--adapter-root is for the HTTP API. Give --http-port too.")
         if options.http_port is not None:
-            server = self._http_server()
+            server = self._http_server("--http-port")
             listener = Listener.open(Endpoint(host, options.http_port), self._tls, "--http-port")
             self.http_url = await self._open(server, listener)
         if options.metrics_port is not None:
@@ -130,6 +134,20 @@ class Extras:
             self._say(f"Metrics on {self._metrics_url}/metrics")
         return backend
 
+    async def url_for_episodes(self) -> str:
+        """Without --http-port, the first episode opens a free port, which serves episodes alone."""
+        async with self._opening:
+            if self.http_url is None:
+                try:
+                    server = await asyncio.to_thread(self._http_server, "An episode")
+                    listener = Listener.open(Endpoint(self._host, 0), self._tls, "--http-port")
+                except StartupError as error:
+                    raise PreconditionError(str(error)) from None
+                self._admission.only_episodes = True
+                self.http_url = await self._open(server, listener)
+                self._say(f"Episodes on {self.http_url}")
+        return self.http_url
+
     async def stop(self, grace: float | None = None) -> None:
         """Refuses new requests, and fails those that are still open after `grace` seconds."""
         await self._admission.drain(grace or 0)
@@ -140,10 +158,10 @@ class Extras:
         self._servers.append(server)
         return listener.url
 
-    def _http_server(self) -> _Server:
+    def _http_server(self, purpose: str) -> _Server:
         if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
             raise StartupError(
-                "--http-port needs FastAPI and uvicorn: pip install 'rollout-grpc[http]'."
+                f"{purpose} needs FastAPI and uvicorn: pip install 'rollout-grpc[http]'."
             )
         from rollout_grpc.server.http.app import make_app
         from rollout_grpc.server.http.server import HttpServer

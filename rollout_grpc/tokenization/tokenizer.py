@@ -72,7 +72,7 @@ class TextCodec:
     ) -> tuple[int, ...]:
         """The tokens of a prompt that was given as text or as messages, after `edit`."""
         tokenizer = self._require("a text or chat prompt")
-        text = edit(request.prompt or self._render_history(_chat_of(request)))
+        text = edit(request.prompt or self.render_chat(_chat_of(request)))
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         bare = bool(request.prompt) and not has_bos
         field = "prompt" if request.prompt else "messages"
@@ -101,7 +101,7 @@ class TextCodec:
         A message's content is a string, or a list of `text` and `image` parts. Each image gets its
         placeholder, which is not expanded. A tool call's arguments are an object or any string.
         """
-        text = self._render_history(chat, **options)
+        text = self.render_chat(chat, **options)
         return self.tokenize(text, "messages", add_special_tokens=False)
 
     def check_template_variables(self, variables: Mapping[str, Any]) -> None:
@@ -114,7 +114,7 @@ class TextCodec:
                     f"{field} is not supported, since it is no variable of the template.", field
                 )
 
-    def _render_history(self, chat: list[dict[str, Any]], **options: Any) -> str:
+    def render_chat(self, chat: list[dict[str, Any]], **options: Any) -> str:
         """The assistant's messages may be anything that a policy wrote."""
         chat = [self.chat_format.as_history(m) if m["role"] == "assistant" else m for m in chat]
         try:
@@ -168,6 +168,11 @@ class TextCodec:
     def special_tokens(self) -> dict[int, str]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         return {number: token.content for number, token in added.items() if token.special}
+
+    @cached_property
+    def added_tokens(self) -> frozenset[int]:
+        """The special tokens, and tags such as `<tool_call>`."""
+        return frozenset(getattr(self.tokenizer, "added_tokens_decoder", ()))
 
     def control_tokens(self, response_template: dict[str, Any]) -> dict[int, str]:
         """The added tokens that the chat template or this response template uses."""

@@ -28,22 +28,29 @@ _SAMPLING_FIELDS = tuple(pb.SamplingParams.DESCRIPTOR.fields_by_name)
 _PLAIN_FIELDS = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"messages", "sampling"}
 
 
+def sampling_to_message(params: SamplingParams) -> pb.SamplingParams:
+    fields: dict[str, Any] = {name: getattr(params, name) for name in _SAMPLING_FIELDS}
+    return pb.SamplingParams(**fields | {"logit_bias": dict(params.logit_bias)})
+
+
+def sampling_from_message(message: pb.SamplingParams) -> SamplingParams:
+    check_lengths(message)
+    logit_bias = tuple(sorted(message.logit_bias.items()))
+    return SamplingParams(**_set_fields(message) | {"logit_bias": logit_bias})
+
+
 def generate_request_to_message(request: GenerateRequest) -> pb.GenerateRequest:
-    sampling: dict[str, Any] = {name: getattr(request.sampling, name) for name in _SAMPLING_FIELDS}
-    sampling["logit_bias"] = dict(request.sampling.logit_bias)
     return pb.GenerateRequest(
         messages=map(_chat_to_message, request.messages),
-        sampling=pb.SamplingParams(**sampling),
+        sampling=sampling_to_message(request.sampling),
         **{name: getattr(request, name) for name in _PLAIN_FIELDS},
     )
 
 
 def generate_request_from_message(message: pb.GenerateRequest) -> GenerateRequest:
     check_lengths(message)
-    check_lengths(message.sampling)
-    request, sampling = _set_fields(message), _set_fields(message.sampling)
-    sampling["logit_bias"] = tuple(sorted(message.sampling.logit_bias.items()))
-    request["sampling"] = SamplingParams(**sampling)
+    request = _set_fields(message)
+    request["sampling"] = sampling_from_message(message.sampling)
     request["messages"] = tuple(map(_chat_from_message, message.messages))
     return GenerateRequest(**request)
 

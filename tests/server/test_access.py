@@ -24,6 +24,7 @@ from tests.support.servers import running_server
 
 READ, WRITE, WRONG = "s3cret-to-read", "s3cret-to-write", "s3cret-to-writ"
 READING = {"Generate", "ScoreTopK", "GetServerInfo", "ServerReflectionInfo"}
+READING |= {"OpenEpisode", "CloseEpisode"}
 UNKNOWN, WEAK = grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED
 
 

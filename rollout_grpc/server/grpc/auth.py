@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection
 
 from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.server.access import Access
-from rollout_grpc.server.grpc.dispatch import SERVICE, Context
+from rollout_grpc.server.grpc.dispatch import EPISODE_SERVICE, SERVICE, Context
 
 _OPEN_PREFIX = f"/{health.SERVICE_NAME}/"
 # Whatever is not listed here needs the write token, so a new RPC starts out guarded.
@@ -18,6 +18,8 @@ _READING = frozenset(
         f"/{SERVICE.full_name}/Generate",
         f"/{SERVICE.full_name}/ScoreTopK",
         f"/{SERVICE.full_name}/GetServerInfo",
+        f"/{EPISODE_SERVICE.full_name}/OpenEpisode",
+        f"/{EPISODE_SERVICE.full_name}/CloseEpisode",
         f"/{reflection.SERVICE_NAME}/ServerReflectionInfo",
         # Tools try this one first, and fall back only if they are told that it does not exist.
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",

@@ -1,4 +1,4 @@
-"""The one path from every RPC of the service to its method, and from every failure to a status."""
+"""The one path from every RPC of ours to its method, and from every failure to a status."""
 
 import asyncio
 import logging
@@ -19,15 +19,18 @@ from rollout_grpc.core.errors import (
 )
 from rollout_grpc.server.grpc.servicer import Servicer
 from rollout_grpc.server.grpc.weights import UNPARSED_RPCS
+from rollout_grpc.v1 import episodes_pb2
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.bulk import check_bulk
 from rollout_grpc.wire.statuses import error_to_status
 
 SERVICE = pb.DESCRIPTOR.services_by_name["RolloutService"]
+EPISODE_SERVICE = episodes_pb2.DESCRIPTOR.services_by_name["EpisodeService"]
+SERVICES = (SERVICE, EPISODE_SERVICE)
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _log = logging.getLogger(__name__)
-_HELP_TO_DRAIN = ("Abort", "Resume", "Wake")
+_HELP_TO_DRAIN = ("Abort", "Resume", "Wake", "CloseEpisode")
 _HANDLER_KINDS = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -37,7 +40,7 @@ _HANDLER_KINDS = {
 
 
 class Dispatcher:
-    """Built from the service's descriptor, because gRPC wants its handlers before it listens,
+    """Built from the services' descriptors, because gRPC wants its handlers before it listens,
     and we listen before there is a model to serve."""
 
     def __init__(self) -> None:
@@ -50,10 +53,11 @@ class Dispatcher:
         self._idle.set()
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        handlers = {method.name: self._handler(method) for method in SERVICE.methods}
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
-        )
+        for service in SERVICES:
+            handlers = {method.name: self._handler(method) for method in service.methods}
+            server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+            )
 
     def open(self, servicer: Servicer) -> None:
         self._servicer, self._refusal = servicer, None

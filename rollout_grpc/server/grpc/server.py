@@ -1,4 +1,4 @@
-"""The gRPC server: our service, with standard health and reflection beside it."""
+"""The gRPC server: our services, with standard health and reflection beside them."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ from rollout_grpc.core.errors import StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.grpc.auth import AuthInterceptor
-from rollout_grpc.server.grpc.dispatch import SERVICE, Dispatcher
+from rollout_grpc.server.grpc.dispatch import SERVICES, Dispatcher
+from rollout_grpc.server.grpc.episodes import EpisodeHost
 from rollout_grpc.server.grpc.servicer import Servicer
 from rollout_grpc.server.tls import Tls
 from rollout_grpc.wire.channel_options import SERVER_OPTIONS
 
 # A call whose method has returned still has its last reply and its status to send.
 _FLUSH_SECONDS = 0.5
+_NAMES = tuple(service.full_name for service in SERVICES)
 
 
 class GrpcServer:
@@ -42,7 +44,7 @@ class GrpcServer:
         self._dispatcher.add_to(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
-            (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
+            (*_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
         )
 
     async def start(self, endpoint: Endpoint) -> Endpoint:
@@ -64,8 +66,8 @@ class GrpcServer:
         await self._server.start()
         return endpoint if endpoint.socket_path else replace(endpoint, port=port)
 
-    async def serve(self, backend: Backend) -> None:
-        self._dispatcher.open(Servicer(backend))
+    async def serve(self, backend: Backend, episodes: EpisodeHost | None = None) -> None:
+        self._dispatcher.open(Servicer(backend, episodes))
         await self._set_health(serving=True)
 
     async def stop(
@@ -84,7 +86,7 @@ class GrpcServer:
 
     async def _set_health(self, *, serving: bool) -> None:
         reply = health_pb2.HealthCheckResponse
-        for service in ("", SERVICE.full_name):
+        for service in ("", *_NAMES):
             await self._health.set(service, reply.SERVING if serving else reply.NOT_SERVING)
 
 

@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 from rollout_grpc.backend import Backend
 from rollout_grpc.server.grpc.control import ControlMethods
+from rollout_grpc.server.grpc.episodes import EpisodeHost, EpisodeMethods
 from rollout_grpc.server.grpc.weights import WeightMethods
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import generate_request_from_message, sample_to_messages
@@ -14,13 +15,14 @@ from rollout_grpc.wire.info import info_to_message
 from rollout_grpc.wire.scoring import score_request_from_message, scores_to_messages
 
 
-class Servicer(WeightMethods, ControlMethods):
+class Servicer(WeightMethods, ControlMethods, EpisodeMethods):
     """Each method is named for its RPC, and fails by raising a `RolloutError`."""
 
     _backend: Backend
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, host: EpisodeHost | None = None) -> None:
         super().__init__(backend)
+        self._host = host
 
     async def Generate(
         self, request: pb.GenerateRequest, context: object
