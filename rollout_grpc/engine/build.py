@@ -137,7 +137,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         progress(f"The context is {capacity} tokens, not {context}: that is all the cache holds.")
         context = capacity
     try:
-        runner.allocate(capacity)
+        runner.allocate(capacity, scheduler.cache.states)
     except (MemoryError, RuntimeError) as error:
         raise StartupError(
             f"There is no room for a cache of {capacity} tokens. Lower {size_flag}."
@@ -234,7 +234,7 @@ def _scheduler(
         chunked_prefill=can.chunked_prefill,
     )
     if hybrid:
-        return Scheduler(HybridCacheManager(capacity, snapshots), limits)
+        return Scheduler(HybridCacheManager(capacity, sequences, snapshots), limits)
     return Scheduler(CacheManager(capacity, share_prefixes=can.shares_prefixes), limits)
 
 

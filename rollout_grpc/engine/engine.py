@@ -334,7 +334,7 @@ class Engine:
             return
         capacity = self.scheduler.cache.capacity
         try:
-            self._runner.allocate(capacity)
+            self._runner.allocate(capacity, self.scheduler.cache.states)
         except (MemoryError, RuntimeError):
             raise_if_gpu_lost()
             raise PreconditionError(

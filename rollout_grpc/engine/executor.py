@@ -140,8 +140,9 @@ class Executor:
 
     def _restart(self, jobs: list[Job], error: RolloutError) -> None:
         """Half a step has spoiled their recurrent states, so they are computed again."""
+        self.collect()  # They need their last tokens, and some may end with them.
         self._scheduler.reset()
-        if len(jobs) == 1:
+        if len(jobs) == 1 and jobs[0] in self._scheduler:
             self.fail(jobs.pop(), error)
         self._scheduler.run_alone(jobs)
 

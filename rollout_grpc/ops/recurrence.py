@@ -1,12 +1,12 @@
 """Short convolutions and linear attention on a flat batch, over a pool of recurrent states."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from rollout_grpc.ops.batch import FlatBatch
+from rollout_grpc.scheduling.plan import EMPTY_STATE
 
 
 class ScanInputs(NamedTuple):
@@ -27,9 +27,11 @@ class ScanInputs(NamedTuple):
 class Recurrence:
     """From torch's public operators. The model makes its calls in the same order in every step."""
 
-    is_tuned = False
+    summary = ""
+    """For the operator: the kernels that a subclass uses."""
 
     def __init__(self) -> None:
+        self._states = 0
         self._pools: list[torch.Tensor] = []
         """For each call, `[states, ...]`."""
 
@@ -41,12 +43,18 @@ class Recurrence:
     def calls(self) -> int:
         return len(self._pools)
 
-    def clear(self) -> None:
-        self._pools = []
+    def allocate(self, states: int) -> None:
+        """Makes room for so many besides the empty one. On a CPU they cost memory once written."""
+        self._states = 0
+        self._pools = [pool[:1].clone() for pool in self._pools]
+        self._pools = [self._new_pool(states, pool.shape[1:], pool) for pool in self._pools]
+        self._states = states
 
     def prepare(self, batch: FlatBatch) -> None:
         self._batch, self._call = batch, 0
         self._sources, self._targets = np.array([span.states for span in batch.spans]).T.copy()
+        if (highest := self._targets.max()) > self._states:  # A kernel would write beyond the pool.
+            raise IndexError(f"A span ends in state {highest}, but there are {self._states}.")
         self._windows: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def convolve(
@@ -54,7 +62,7 @@ class Recurrence:
     ) -> torch.Tensor:
         """Causal, and by channel. `x` is `[rows, channels]`, and `weight` `[channels, taps]`."""
         taps, batch = weight.shape[1], self._batch
-        pool = self._next_pool((taps - 1, x.shape[1]), x.dtype)
+        pool = self._next_pool((taps - 1, x.shape[1]), x)
         inputs = torch.cat([pool[batch.tensor(self._sources)].flatten(0, 1), x])
         if taps not in self._windows:
             self._windows[taps] = self._window_rows(taps)
@@ -69,9 +77,7 @@ class Recurrence:
     def scan(self, inputs: ScanInputs) -> torch.Tensor:
         """Gives `[rows, value heads, value size]`."""
         heads, size = inputs.value.shape[1:]
-        return self._scan(
-            self._next_pool((heads, inputs.key.shape[2], size), torch.float32), inputs
-        )
+        return self._scan(self._next_pool((heads, inputs.key.shape[2], size), inputs.value), inputs)
 
     def _scan(self, pool: torch.Tensor, inputs: ScanInputs) -> torch.Tensor:
         batch, out = self._batch, torch.empty_like(inputs.value)
@@ -90,16 +96,18 @@ class Recurrence:
         pool[batch.tensor(self._targets)] = states
         return out
 
-    def _next_pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """It grows with the states in use. On a CPU, a state costs memory once it is written."""
+    def _next_pool(self, shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+        """The first step shows which pools the model needs."""
         call, self._call = self._call, self._call + 1
         if call == len(self._pools):
-            self._pools.append(torch.zeros((1, *shape), dtype=dtype, device=self._batch.device))
-        pool, needed = self._pools[call], int(self._targets.max()) + 1
-        if needed > len(pool):
-            self._pools[call] = pool.new_empty((math.ceil(1.5 * needed), *shape))
-            self._pools[call][: len(pool)] = pool
+            self._pools.append(self._new_pool(self._states, shape, like))
         return self._pools[call]
+
+    @staticmethod
+    def _new_pool(states: int, shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+        pool = like.new_empty((1 + states, *shape))
+        pool[EMPTY_STATE].zero_()
+        return pool
 
     def _window_rows(self, taps: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Among the spans' earlier inputs and then the batch's: what each token sees before itself,

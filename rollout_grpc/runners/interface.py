@@ -53,8 +53,11 @@ class Runner(Protocol):
     @property
     def capabilities(self) -> Capabilities: ...
 
-    def allocate(self, slots: int) -> None:
-        """Replaces the cache with an empty one, and frees the old one's memory."""
+    def allocate(self, slots: int, states: int = 0) -> None:
+        """Replaces the cache with an empty one, and frees the old one's memory.
+
+        The spans of a hybrid model may then name the recurrent states from 1 to `states`.
+        """
 
     def forget(self) -> None:
         """Drops what it computed for later sequences to use, since the weights may have changed."""

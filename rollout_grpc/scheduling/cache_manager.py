@@ -21,6 +21,8 @@ class CacheManager:
 
     can_rewind = True
     """Tokens can be taken back, and a step can be run again."""
+    states = 0
+    """How many recurrent states its spans may name."""
 
     def __init__(self, capacity: int, *, share_prefixes: bool = True) -> None:
         self.capacity, self.share_prefixes = capacity, share_prefixes
@@ -95,7 +97,7 @@ class CacheManager:
     def release(self, sequence: Sequence) -> None:
         own = sequence.slots[sequence.shared :]
         if node := sequence.node:
-            keys = sequence.keys(sequence.shared, min(sequence.computed, sequence.logits_from))
+            keys = sequence.keys(sequence.shared, self._reusable(sequence))
             if keys and self.shares(sequence):
                 node, known = self._prefixes.match(node, keys)
                 if new := own[len(known) : len(keys)]:
@@ -105,6 +107,10 @@ class CacheManager:
             self._prefixes.release(node)
         self._allocator.give_back(own)
         sequence.release()
+
+    def _reusable(self, sequence: Sequence) -> int:
+        """How many of its tokens the prefix cache may have. A draft's may still prove wrong."""
+        return min(sequence.computed, sequence.logits_from)
 
     def _on_release(self, sequence: Sequence, node: Node) -> None:
         """The sequence's tokens have entered the prefix cache, and end at `node`."""
@@ -121,6 +127,10 @@ class CacheManager:
     def _next_work(self, sequence: Sequence) -> Hashable:
         if not self.share_prefixes:
             return sequence.group
-        if self.shares(sequence) and (at := sequence.shared) == sequence.computed:
+        return self._continuation(sequence) if sequence.shared == sequence.computed else sequence
+
+    def _continuation(self, sequence: Sequence) -> Hashable:
+        """The same for the prefills that would add the same token to the prefix cache next."""
+        if self.shares(sequence) and (at := sequence.shared) < sequence.prefill_end:
             return sequence.node, sequence.keys(at, at + 1)[0]
         return sequence

@@ -21,12 +21,12 @@ class HybridCacheManager(CacheManager):
 
     can_rewind = False
 
-    def __init__(self, capacity: int, snapshots: int) -> None:
+    def __init__(self, capacity: int, sequences: int, snapshots: int) -> None:
         super().__init__(capacity)
-        self._states = StatePool(snapshots)
+        self.states, self._pool = sequences + snapshots, StatePool(snapshots)
 
     def begin_step(self) -> None:
-        self._states.begin_step()
+        self._pool.begin_step()
 
     def leaders(self, prefills: list[S]) -> dict[S, S]:
         """One that is far behind the end of what is cached waits for whoever is ahead of it."""
@@ -52,7 +52,7 @@ class HybridCacheManager(CacheManager):
         return range(start, sequence.logits_from if keeps else sequence.prefill_end)
 
     def take_states(self, sequence: Sequence, span: Span) -> None:
-        source, pool = sequence.state, self._states
+        source, pool = sequence.state, self._pool
         pool.done_with(source)
         if span.start > sequence.computed:
             # Another state may take its place from now on, but is written only in a later step.
@@ -70,13 +70,17 @@ class HybridCacheManager(CacheManager):
             sequence.last_snapshot = span.stop
 
     def release(self, sequence: Sequence) -> None:
-        self._states.done_with(sequence.state)
+        self._pool.done_with(sequence.state)
         super().release(sequence)
 
+    def _reusable(self, sequence: Sequence) -> int:
+        """A step in flight has taken the state past the last token, so that one is cached too."""
+        return min(sequence.computed, len(sequence.token_ids))
+
     def _on_release(self, sequence: Sequence, node: Node) -> None:
-        decoded = sequence.prefill_end <= sequence.computed == sequence.logits_from
+        decoded = sequence.prefill_end <= sequence.computed == self._reusable(sequence)
         if decoded and sequence.row != NO_ROW and self.shares(sequence):
-            self._states.keep(sequence.row, node, planned=False)
+            self._pool.keep(sequence.row, node, planned=False)
 
     def _skip_cached(self, sequence: Sequence) -> None:
         """It skips only as its span is planned, since until then the snapshot may be evicted."""
@@ -85,9 +89,8 @@ class HybridCacheManager(CacheManager):
         """The furthest position that it has a state for, and that state."""
         node, position = sequence.node, sequence.shared
         while node and position > sequence.computed:
-            usable = position <= sequence.logits_from and self._states.is_ready(node.state)
-            if usable and node.state is not None:
-                return position, node.state
+            if position <= sequence.logits_from and (state := self._pool.ready_state(node)):
+                return position, state
             position -= len(node.keys)
             node = node.parent
         return sequence.computed, sequence.state
@@ -103,9 +106,3 @@ class HybridCacheManager(CacheManager):
         start, _ = self._best_start(sequence)
         last = start if start > sequence.computed else sequence.last_snapshot
         return start < position and position - last >= MIN_SNAPSHOT_TOKENS
-
-    def _continuation(self, sequence: Sequence) -> Hashable:
-        at = sequence.shared
-        if self.shares(sequence) and at < sequence.prefill_end:
-            return sequence.node, sequence.keys(at, at + 1)[0]
-        return sequence

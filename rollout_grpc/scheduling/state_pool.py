@@ -27,15 +27,15 @@ class StatePool:
     def begin_step(self) -> None:
         self._planned.clear()
 
-    def is_ready(self, state: int | None) -> bool:
+    def ready_state(self, node: Node) -> int | None:
         """A state that this step computes can be read only in the next."""
-        return state is not None and state not in self._planned
+        return None if node.state in self._planned else node.state
 
     def touch(self, state: int) -> None:
         self._snapshots.move_to_end(state)
 
-    def keep(self, row: int, node: Node, *, planned: bool) -> int:
-        """Gives the row's state to the node, if there is room. Returns that state in any case.
+    def keep(self, row: int, node: Node, *, planned: bool) -> None:
+        """Gives the row's state to the node, if there is room.
 
         One that is `planned` is still to be computed, and stays until `done_with` is called.
         """
@@ -45,7 +45,6 @@ class StatePool:
             if planned:
                 self._planned.add(state)
                 self._pinned.add(state)
-        return state
 
     def done_with(self, state: int) -> None:
         self._pinned.discard(state)

@@ -1,12 +1,15 @@
 """Models with recurrent layers on the flat runner, which keeps their states in its prefix cache."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from rollout_grpc.core.errors import ServerError
 from rollout_grpc.core.weights import InFlight
+from rollout_grpc.model.conventions import cache_parameter
 from rollout_grpc.ops.batch import FlatBatch
 from rollout_grpc.ops.cpu.build import load_kernels
 from rollout_grpc.ops.cpu.recurrent import KernelRecurrence
@@ -18,6 +21,9 @@ from tests.families.shrinking import VOCAB_SIZE, build
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
 from tests.support.weights import lora_model
+
+TARGETS = ["q_proj", "in_proj", "in_proj_qkv"]
+either_loop = pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlapped"])
 
 
 class Family:
@@ -45,14 +51,22 @@ def assert_right(call, model, start=0):
     assert call.logprobs[start:] == pytest.approx(right[start:], abs=2e-4)
 
 
-def test_each_turn_computes_only_its_new_tokens(family):
-    engine, rng = family.engine(), random.Random(0)
+@either_loop
+def test_each_turn_computes_only_its_new_tokens(family, overlap):
+    """The overlapped loop has already run a sample's stop token when it learns of it."""
+    engine, rng = family.engine(overlap=overlap), random.Random(0)
     histories = [[] for _ in range(3)]
+    endings = [{"max_tokens": 6}, {"max_tokens": 1}, {"script": ((5, 6, 7, 8),)}]
+    endings[2] |= {"stop_token_ids": (7,)}
     for turn in range(3):
-        calls = [engine.start(past + tokens(rng, 20), max_tokens=6) for past in histories]
+        calls = [
+            engine.start(past + tokens(rng, 20), **ending)
+            for past, ending in zip(histories, endings, strict=True)
+        ]
         engine.finish()
         for call, past in zip(calls, histories, strict=True):
-            assert call.cached_prompt_tokens == (len(past) - 1 if turn else 0)
+            again = 0 if overlap and call.finish_reason == "stop" else 1
+            assert call.cached_prompt_tokens == (len(past) - again if turn else 0)
             assert_right(call, family.old)
         histories = [call.prompt + call.token_ids for call in calls]
 
@@ -69,33 +83,78 @@ def test_a_group_reads_its_prompt_once_and_a_state_is_kept_where_prompts_part(fa
         assert_right(call, family.old)
 
 
-def test_every_logprob_is_right_through_preemptions_and_updates(family):
-    engine = family.engine(kv_cache_tokens=120, max_step_tokens=24, max_sequences=4)
-    rng, models, calls = random.Random(2), [family.old], []
+@either_loop
+def test_every_logprob_is_right_through_preemptions_and_updates(family, overlap):
+    """First the model is updated, and then an adapter on it. `keep` is given the same weights."""
+    engine = family.engine(overlap=overlap, kv_cache_tokens=90, max_step_tokens=24, max_sequences=4)
+    rng, versions, samples, scores = random.Random(2), {"": [family.old]}, [], []
     stems = [tokens(rng, 30) for _ in range(2)]
-    for step in range(90):
-        if step % 5 == 0:
+
+    def arrive():
+        for _ in range(4):
             prompt = rng.choice(stems)[: rng.choice([3, 30])] + tokens(rng, rng.choice([1, 18]))
-            calls.append(engine.start(prompt, max_tokens=rng.randint(1, 30), seed=step))
-        if step % 23 == 22:
-            models.append([family.old, family.new][len(models) % 2])
-            engine.commit(
-                models[-1], [InFlight.RECOMPUTE, InFlight.ABORT, InFlight.DRAIN][step % 3]
-            )
-        engine.step()
-    engine.finish()
+            name, ends = rng.choice([*versions]), tuple(tokens(rng, 5))
+            if rng.random() < 0.2:
+                scores.append((name, engine.start_scoring(prompt, adapter=name, start=2)))
+            fields = {"max_tokens": rng.randint(1, 30), "stop_token_ids": ends, "seed": ends[0]}
+            samples.append((name, engine.start(prompt, adapter=name, **fields)))
+            engine.step(4)
+
+    def update(name, commit, choices):
+        for mode in InFlight:
+            arrive()
+            last = versions[name][-1]
+            versions[name].append(last if mode is InFlight.KEEP else choices[last is choices[0]])
+            commit(versions[name][-1], mode)
+        engine.finish()
+
+    update("", engine.commit, [family.old, family.new])
+    tuned = [lora_model(versions[""][-1], seed, target_modules=TARGETS) for seed in (1, 2)]
+    versions["tuned"] = [None, tuned[0]]
+    load(engine, "tuned", tuned[0])
+    update("tuned", partial(load, engine, "tuned"), tuned)
     assert engine.scheduler.preemptions
-    for call in calls:
+    assert engine.scheduler.cache.used == 0
+    assert any(len({*call.policy_versions}) > 1 for _, call in samples)
+    assert any(call.cached_prompt_tokens for _, call in samples)
+    for name, call in samples:
         right = {
-            v: oracle_logprobs(models[v], call.prompt, call.token_ids)
+            v: oracle_logprobs(versions[name][v], call.prompt, call.token_ids)
             for v in {*call.policy_versions}
         }
         wanted = [right[version][at] for at, version in enumerate(call.policy_versions)]
         assert call.logprobs == pytest.approx(wanted, abs=2e-4)
+    assert scores
+    for name, call in scores:
+        model = versions[name][call.results[-1].policy_version]
+        right = oracle_logprobs(model, call.prompt[:2], call.prompt[2:])
+        assert [position.logprob for position in call.positions] == pytest.approx(right, abs=2e-4)
 
 
-def test_a_step_that_fails_halfway_spoils_no_other_samples_state(family):
-    engine, seen = family.engine(), []
+@either_loop
+def test_keep_goes_on_from_the_old_state_and_gives_none_of_it_to_the_cache(family, overlap):
+    engine, prompt = family.engine(overlap=overlap), tokens(random.Random(4), 20)
+    call = engine.start(prompt, max_tokens=20, seed=0)
+    engine.step(5)
+    engine.commit(family.new, InFlight.KEEP)
+    engine.finish()
+    cache, right = DynamicCache(config=family.old.config), []
+    inputs = [prompt, *([token] for token in call.token_ids)]
+    for given, token, version in zip(inputs, call.token_ids, call.policy_versions, strict=False):
+        model = [family.old, family.new][version]
+        with torch.no_grad():
+            logits = model(torch.tensor([given]), **{cache_parameter(model): cache}).logits
+        right.append(logits[0, -1].log_softmax(-1)[token].item())
+    assert {*call.policy_versions} == {0, 1}
+    assert call.logprobs == pytest.approx(right, abs=2e-4)
+    later = engine.generate([*prompt, *call.token_ids, 5], max_tokens=2)
+    assert later.cached_prompt_tokens == 0
+    assert_right(later, family.new)
+
+
+@either_loop
+def test_a_step_that_fails_halfway_spoils_no_other_samples_state(family, overlap):
+    engine, seen = family.engine(overlap=overlap), []
 
     def explode_at_the_head(module, inputs):
         if isinstance(module, torch.nn.Embedding):
@@ -116,8 +175,7 @@ def test_a_step_that_fails_halfway_spoils_no_other_samples_state(family):
 
 def test_an_adapter_shares_a_batch_but_no_state_with_the_base(family):
     engine, prompt = family.engine(), tokens(random.Random(3), 30)
-    targets = ["q_proj", "in_proj", "in_proj_qkv"]
-    models = {"": family.old, "tuned": lora_model(family.old, 1, target_modules=targets)}
+    models = {"": family.old, "tuned": lora_model(family.old, 1, target_modules=TARGETS)}
     load(engine, "tuned", models["tuned"])
     calls = [(name, engine.start(prompt, adapter=name, max_tokens=4)) for name in [*models] * 2]
     engine.finish()
@@ -142,6 +200,7 @@ def test_the_kernel_equals_the_portable_scan_and_ignores_its_batch(delta, value_
 
     def run(recurrence, steps):
         out = torch.zeros_like(inputs.value)
+        recurrence.allocate(2)
         for step in steps:
             spans = [Span.of(rows, rows, row=row, start=rows[0] % 12) for row, rows in step]
             rows = [each for _, part in step for each in part]

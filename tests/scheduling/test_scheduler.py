@@ -17,14 +17,16 @@ class World:
     def __init__(self, seed, hybrid):
         self.rng = rng = random.Random(seed)
         capacity, snapshots = rng.choice([24, 40, 200]), rng.choice([0, 2, 20])
-        self.cache = HybridCacheManager(capacity, snapshots) if hybrid else CacheManager(capacity)
         self.states = {EMPTY_STATE: []}  # state: for each of its tokens, the weights and the token
-        self.most_states, self.hybrid = snapshots + 50 + 1, hybrid
+        self.hybrid = hybrid
         self.limits = Limits(
             sequences=rng.choice([2, 6, 50]),
             step_tokens=rng.choice([1, 7, 64]),
             step_logits=rng.choice([1, 4, 64]),
         )
+        self.cache = CacheManager(capacity)
+        if hybrid:
+            self.cache = HybridCacheManager(capacity, self.limits.sequences, snapshots)
         self.scheduler = Scheduler(self.cache, self.limits)
         self.commits = 0
         self.table = {}  # (row, position): slot, from the spans alone
@@ -112,7 +114,7 @@ class World:
             self.seen["restored"] += source not in (target, EMPTY_STATE)
         assert EMPTY_STATE not in after
         self.states |= after
-        assert len(self.states) <= self.most_states
+        assert max(self.states) <= self.cache.states
 
     def advance(self, sequence, span):
         if not span.logits:

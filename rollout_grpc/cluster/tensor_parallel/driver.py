@@ -72,8 +72,8 @@ class Driver:
         self._numbers = itertools.count()
         self._adapters = weakref.WeakKeyDictionary[Lora, tuple[int, Lora]]()
 
-    def allocate(self, slots: int) -> None:
-        self._runner.allocate(slots)
+    def allocate(self, slots: int, states: int = 0) -> None:
+        self._runner.allocate(slots, states)
         with in_lockstep(self._group):
             on_other_ranks(self._group, RankWorker.allocate, slots)
 

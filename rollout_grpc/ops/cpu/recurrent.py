@@ -9,7 +9,7 @@ from rollout_grpc.ops.recurrence import Recurrence, ScanInputs
 
 
 class KernelRecurrence(Recurrence):
-    is_tuned = True
+    summary = "C recurrence"
 
     def __init__(self, kernels: ctypes.CDLL) -> None:
         super().__init__()

@@ -80,7 +80,7 @@ class HFCacheRunner:
             batch_invariant=support.max_tokens == 1,
         )
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int = 0) -> None:
         """Caches come and go with their sequences."""
 
     def forget(self) -> None:

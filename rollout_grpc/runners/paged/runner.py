@@ -37,23 +37,24 @@ class PagedRunner:
         self._operators, self._recorder, self._vision = operators, recorder, vision
         self._recurrence = recurrence = operators.recurrence if hybrid else None
         shapes = ShapeRecorder()
+        operators.recurrence.allocate(1)
         self._run(FlatBatch([Span.of([0], [0])], self._device), shapes, None)
         self._shapes = shapes.shapes
         self.capabilities = Capabilities(
-            summary=operators.summary + "; C recurrence" * bool(recurrence and recurrence.is_tuned),
+            summary="; ".join(filter(None, [operators.summary, recurrence and recurrence.summary])),
             bytes_per_sequence=recurrence.bytes_per_state if recurrence else 0,
             bytes_per_token=kv_cache.bytes_per_token(self._shapes, self._dtype),
             shares_prefixes=True,
             chunked_prefill=True,
-            takes_future_tokens=not hybrid,
+            takes_future_tokens=True,
             batch_invariant=operators.batch_invariant,
         )
         self.allocate(1)
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int = 0) -> None:
         self._operators.release()
         self._cache = kv_cache.KVCache(self._shapes, slots, self._dtype, self._device)
-        self._operators.recurrence.clear()
+        self._operators.recurrence.allocate(states)
         # By slot. Sequences that want routed experts share slots only with others that do.
         self._experts = np.empty((slots, *self._recorder.shape), np.int32)
 

@@ -34,6 +34,7 @@ def is_supported_hybrid(model: PreTrainedModel) -> bool:
         tokens, recurrence = torch.arange(3)[None], Recurrence()
         model(input_ids=tokens, use_cache=True, **{str(cache_parameter(model)): cache})
         intercept_recurrent_layers(model)
+        recurrence.allocate(1)
         recurrence.prepare(FlatBatch([Span.of(range(3), range(3))], model.device))
         model(input_ids=tokens, use_cache=False, step_recurrence=recurrence)
         return recurrence.calls == sum(

@@ -56,7 +56,7 @@ class ImageParityCheck:
         context = Context(tokens, images=self._placed)
         steps = [(0, length - 3), (length - 3, length - 2), (length - 2, length)]
         try:
-            runner.allocate(length)
+            runner.allocate(length, states=1)
             logits = []
             for start, stop in steps:
                 span = Span.of(tokens[start:stop], range(stop), start=start)

@@ -104,7 +104,7 @@ class ParityCheck:
         """
         try:
             runner = build()
-            runner.allocate(_SLOTS)
+            runner.allocate(_SLOTS, len(_SEQUENCES))
             contexts = [Context(tokens) for tokens in self._tokens]
             logits = [
                 runner.forward([self._span(*part) for part in step], [contexts[p[0]] for p in step])
