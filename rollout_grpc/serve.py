@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import asyncio
 import gc
+import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 
 from rollout_grpc.backend import Backend
 from rollout_grpc.cluster.options import ScaleOptions
@@ -23,6 +25,7 @@ from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.extras import ExtraOptions
 from rollout_grpc.server.tls import Tls
+from rollout_grpc.server.vllm_flags import add_vllm_flags, check_vllm_flags
 
 _AddFlag = Callable[..., object]
 _DTYPES = {
@@ -45,6 +48,23 @@ def _device(text: str) -> str | None:
     return None if name == "auto" else name
 
 
+def _chat_template(given: str) -> str:
+    """The text itself travels, since a replica may not see the file."""
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        text = Path(given).expanduser().read_text(encoding="utf-8-sig")
+        if given.lower().endswith(".json"):
+            text = json.loads(text)["chat_template"]
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {given!r} as UTF-8 text: {error}") from None
+    except (KeyError, TypeError):
+        text = ""
+    if not (isinstance(text, str) and "{{" in text):
+        raise argparse.ArgumentTypeError(f"{given!r} holds no Jinja template")
+    return text
+
+
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="python -m rollout_grpc.serve", description=__doc__)
     _add_model_flags(parser.add_argument_group("the model").add_argument)
@@ -53,12 +73,22 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     _add_scale_flags(parser.add_argument_group("replicas and sharding").add_argument)
     ExtraOptions.add_flags(parser)
     parser.set_defaults(**{f.name: f.default for f in fields(EngineOptions) + fields(ScaleOptions)})
-    return parser.parse(arguments)
+    add_vllm_flags(parser)
+    parsed = parser.parse(arguments)
+    check_vllm_flags(parser, parsed)
+    return parsed
 
 
 def _add_model_flags(add: _AddFlag) -> None:
     switch = partial(add, action="store_true")
     add("--model", metavar="ID_OR_FOLDER", help="a Hub id or a folder (default: %(default)s)")
+    add("--revision", help="of a model on the Hub: a branch, a tag or a commit")
+    add(
+        "--chat-template",
+        type=_chat_template,
+        metavar="FILE_OR_TEXT",
+        help="a Jinja template, in place of the model's own",
+    )
     add("--dtype", type=_dtype, help="float32, bfloat16, float16, or auto: what is fast here")
     add("--device", type=_device, help="cpu, cuda, cuda:N, mps, or auto: the best there is")
     add("--threads", type=whole_number, metavar="N", help="CPU threads (default: from the machine)")

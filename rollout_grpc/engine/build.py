@@ -87,7 +87,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         raise StartupError(f"--deterministic holds on a CPU only, and the device is {device}.")
     dtype = fast_dtype(device) if options.dtype is None else getattr(torch, options.dtype)
     served_dtype = DType(str(dtype).removeprefix("torch."))
-    checkpoint = Checkpoint(options.model, trust_remote_code=options.trust_remote_code)
+    checkpoint = _checkpoint(options)
     context = _context_length(checkpoint.config, options)
 
     progress(f"Loading the weights as {served_dtype} on {device}")
@@ -179,8 +179,17 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
 
 def load_codec(options: EngineOptions) -> TextCodec:
     """For a router, whose engines are elsewhere. It reads no weights."""
-    checkpoint = Checkpoint(options.model, trust_remote_code=options.trust_remote_code)
+    checkpoint = _checkpoint(options)
     return load_preprocessors(checkpoint)[0]
+
+
+def _checkpoint(options: EngineOptions) -> Checkpoint:
+    return Checkpoint(
+        options.model,
+        revision=options.revision,
+        chat_template=options.chat_template,
+        trust_remote_code=options.trust_remote_code,
+    )
 
 
 def _room_on_gpu(device: torch.device, utilization: float, share: float, step_bytes: int) -> int:

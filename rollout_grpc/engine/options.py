@@ -13,6 +13,9 @@ class EngineOptions:
     """`None` lets the engine choose from the model and the machine."""
 
     model: str = DEFAULT_MODEL
+    revision: str | None = None
+    chat_template: str | None = None
+    """The text of one that replaces the checkpoint's."""
     dtype: DType | None = None
     device: str | None = None
     threads: int | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 import secrets
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from rollout_grpc.core.episodes import EpisodeRequest
 from rollout_grpc.core.errors import OverloadedError, PreconditionError, UnauthenticatedError
 from rollout_grpc.episodes.episode import CLOSED, OpenEpisode, Record
 
+KEY_PATTERN = re.compile("episode-[0-9a-f]{48}")
 MAX_OPEN_EPISODES = 16_384
 MAX_OPEN_BYTES = 4 << 30
 """Of the records of all open episodes."""

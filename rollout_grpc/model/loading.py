@@ -35,19 +35,32 @@ _OTHER_HEADS = re.compile(r"(score|classifier|qa_outputs)\.")
 class Checkpoint:
     """A model id on the Hugging Face Hub, or a folder."""
 
-    def __init__(self, name: str, *, trust_remote_code: bool = False) -> None:
-        self.trust = {"trust_remote_code": trust_remote_code}
+    def __init__(
+        self,
+        name: str,
+        *,
+        revision: str | None = None,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.revision, self.chat_template = revision, chat_template
+        self.options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        """For every `from_pretrained`."""
+        if revision is not None:
+            self.options["revision"] = revision
         self.source = os.path.expanduser(name)
         self._folder = Path(self.source) if os.path.isdir(self.source) else None
         if self._folder is None:
             if os.path.exists(self.source) or name.startswith((".", "/", "~")):
                 raise StartupError(f"{name!r} is not a folder. Give a model's folder or its id.")
+        elif revision is not None:
+            raise StartupError(f"--revision is for a model on the Hub, and {name!r} is a folder.")
         elif not (self._folder / "config.json").exists():
             adapter = (self._folder / "adapter_config.json").exists()
             hint = "It holds an adapter: serve its base model." if adapter else "It is no model."
             raise StartupError(f"The folder {name!r} has no config.json. {hint}")
         with self._reading("find the model"):
-            self.config: PreTrainedConfig = AutoConfig.from_pretrained(self.source, **self.trust)
+            self.config: PreTrainedConfig = AutoConfig.from_pretrained(self.source, **self.options)
         if self.config.is_encoder_decoder:
             raise StartupError(
                 f"{name!r} is an encoder-decoder model, not a causal language model."
@@ -78,7 +91,7 @@ class Checkpoint:
         loader: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
         with self._reading("load the weights of"):
             loaded: tuple[PreTrainedModel, dict[str, Any]] = loader.from_pretrained(
-                self.source, dtype=dtype, output_loading_info=True, **self.trust, **placement
+                self.source, dtype=dtype, output_loading_info=True, **self.options, **placement
             )
         model, report = loaded
         self.unused_tensors = sorted(report["unexpected_keys"])
@@ -121,12 +134,28 @@ class Checkpoint:
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """`None` for a folder without one, where transformers would make up an empty one."""
+        tokenizer = self._own_tokenizer()
+        if self.chat_template is None:
+            return tokenizer
+        if tokenizer is None:
+            raise StartupError(f"--chat-template needs a tokenizer, and {self.source!r} has none.")
+        tokenizer.chat_template = self.chat_template
+        chat = [{"role": "user", "content": "Hello"}]
+        try:
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise StartupError(
+                f"--chat-template fails on a plain chat: {one_line(error)}"
+            ) from error
+        return tokenizer
+
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase | None:
         if self._folder and not any(any(self._folder.glob(name)) for name in _TOKENIZER_FILES):
             return None
         with self._reading("load the tokenizer of"):
             # mistral-common's back end has no chat template, and lists no special tokens.
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.source, mistral_format=False, **self.trust
+                self.source, mistral_format=False, **self.options
             )
             complete = tokenizer.eos_token and tokenizer.chat_template
             if complete or not (tekken := self._file("tekken.json")):
@@ -142,6 +171,7 @@ class Checkpoint:
         return cached_file(
             self.source,
             name,
+            revision=self.revision,
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
         )

@@ -22,13 +22,13 @@ def load_preprocessors(checkpoint: Checkpoint) -> tuple[TextCodec, ImageReader |
     images, refusal = None, NO_VISION
     if checkpoint.has_vision:
         try:
-            images, refusal = ImageReader(load_processor(source, config, **checkpoint.trust)), ""
+            images, refusal = ImageReader(load_processor(source, config, **checkpoint.options)), ""
         except Exception as error:  # A processor may lack files, packages or an image token.
             refusal = (
                 "The server takes no images, since it cannot use the model's processor "
                 f"(which needs rollout-grpc[vision]): {one_line(error)}"
             )
-        template = None if tokenizer is None else parts_template(source, tokenizer)
+        template = None if tokenizer is None else parts_template(checkpoint, tokenizer)
     codec = TextCodec(
         tokenizer,
         model_type=config.model_type,
@@ -38,14 +38,16 @@ def load_preprocessors(checkpoint: Checkpoint) -> tuple[TextCodec, ImageReader |
     return codec, images
 
 
-def load_processor(source: str, config: PreTrainedConfig, *, trust_remote_code: bool) -> Any:
+def load_processor(source: str, config: PreTrainedConfig, **options: Any) -> Any:
     try:
-        return AutoProcessor.from_pretrained(source, trust_remote_code=trust_remote_code)
+        return AutoProcessor.from_pretrained(source, **options)
     except (ImportError, OSError, TypeError, ValueError):
         kind: Any = PROCESSOR_MAPPING.get(type(config), None)
         if kind is None or "video_processor" not in kind.get_attributes():
             raise
-    return without_video(kind).from_pretrained(source, video_processor=None)
+    return without_video(kind).from_pretrained(
+        source, video_processor=None, revision=options.get("revision", "main")
+    )
 
 
 def without_video(kind: Any) -> Any:
@@ -65,13 +67,14 @@ def without_video(kind: Any) -> Any:
     return type(kind.__name__, (kind, Base), {})
 
 
-def parts_template(source: str, tokenizer: PreTrainedTokenizerBase) -> str | None:
+def parts_template(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> str | None:
     """The checkpoint's chat template, if it takes a message's content as a list of parts."""
     try:
-        template = ProcessorMixin.get_processor_dict(source)[0].get("chat_template")
+        saved = ProcessorMixin.get_processor_dict(checkpoint.source, revision=checkpoint.revision)
+        template = saved[0].get("chat_template")
     except OSError:
         template = None
-    template = template or tokenizer.chat_template
+    template = checkpoint.chat_template or template or tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     chat: Any = [{"role": "user", "content": [{"type": "text", "text": "one\ntwo"}]}]
     try:

@@ -13,7 +13,6 @@ from typing import Protocol, Self, cast
 
 from rollout_grpc.backend import Backend
 from rollout_grpc.core.errors import PreconditionError, StartupError
-from rollout_grpc.episodes.store import EpisodeStore
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
 from rollout_grpc.server.http.admission import Admission
@@ -46,6 +45,7 @@ class ExtraOptions:
     metrics_port: int | None = None
     adapter_root: str | None = None
     http_allowed_host: list[str] | None = None
+    served_model_name: list[str] | None = None
     status_seconds: float = 5.0
     log_prompts: bool = False
 
@@ -60,6 +60,13 @@ class ExtraOptions:
             action="append",
             metavar="NAME",
             help="another name by which HTTP clients reach a server that has no token",
+        )
+        add(
+            "--served-model-name",
+            action="extend",
+            nargs="+",
+            metavar="NAME",
+            help="the model's names in the HTTP API (default: --model)",
         )
         add(
             "--status-seconds",
@@ -101,7 +108,7 @@ class Extras:
         self._servers: list[_Server] = []
         self.http_url: str | None = None
         self._metrics_url: str | None = None
-        self.episodes = self._admission.episodes = EpisodeStore()
+        self.episodes = self._admission.episodes
         self._opening = asyncio.Lock()
 
     async def start(self, endpoint: Endpoint) -> None:
@@ -171,4 +178,5 @@ class Extras:
             root = Path(given).expanduser().resolve()
             if not (given and root.is_dir()):
                 raise StartupError(f"--adapter-root is {given!r}, which is not a folder.")
-        return HttpServer(make_app(self._admission, self._metrics, root), self._admission)
+        app = make_app(self._admission, self._metrics, root, self._options.served_model_name or ())
+        return HttpServer(app, self._admission)

@@ -42,14 +42,12 @@ class ChatFormat:
 
     def response_template(self, *, with_tools: bool) -> Json | None:
         """Without tools, what looks like a call is text."""
-        if with_tools:
-            return self._with_tools
-        declared = self._declared
-        if declared and (
-            fields := {k: v for k, v in declared["fields"].items() if k != TOOL_CALLS}
-        ):
-            return declared | {"fields": fields}
-        return None
+        return self._with_tools if with_tools else _without_calls(self._declared)
+
+    @cached_property
+    def reasoning_template(self) -> Json | None:
+        """For a reply without tools, even where the tokenizer declares no format."""
+        return _without_calls(self._declared or self._with_tools)
 
     @cached_property
     def _with_tools(self) -> Json | None:
@@ -127,6 +125,12 @@ def plainest(message: Json) -> Json:
 def strict_json(value: object) -> str:
     """Raises a ValueError for NaN and for half a surrogate pair, which Python's parser takes."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+
+
+def _without_calls(template: Json | None) -> Json | None:
+    if template and (fields := {k: v for k, v in template["fields"].items() if k != TOOL_CALLS}):
+        return template | {"fields": fields}
+    return None
 
 
 def _family_template(model_type: str) -> Json | None:

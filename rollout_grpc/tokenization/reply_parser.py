@@ -38,6 +38,7 @@ class ReplyDelta:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
 
 
 class ReplyParser:
@@ -71,12 +72,16 @@ class ReplyParser:
             self._regions = self._tokenizer.get_response_parser(regions, prefix=prefix.rstrip())
         self._unclaimed = ""
         self._answered = False
+        self._reasons = bool(last) and _is_in_reasoning(last[0])
 
     def delta(self, sample: Sample) -> ReplyDelta:
         delta, events = ReplyDelta(), []
         for token in sample.token_ids:
             if text := self._text.add(token):
                 events += self._regions.feed(text)
+            if events:
+                self._reasons = _is_in_reasoning(events[-1])
+            delta.reasoning_tokens += self._reasons
         if sample.finish_reason:
             events += self._regions.feed(self._text.finish()) + self._regions.finalize()[1]
         for event in events:
@@ -247,3 +252,7 @@ def _any_of(literals: list[str]) -> Any:
 
 def _destination(region: str) -> str:
     return "reasoning" if region in REASONING_FIELDS else "content"
+
+
+def _is_in_reasoning(event: Json) -> bool:
+    return event["field"] in REASONING_FIELDS and event["type"] != "region_close"

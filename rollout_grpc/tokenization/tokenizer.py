@@ -38,6 +38,11 @@ class TextCodec:
         self.max_model_len = MAX_TOKENS
         """Text that is far longer is refused before it is tokenised."""
 
+    @property
+    def chat_template(self) -> Any:
+        """Its text, several by their names, or None."""
+        return self._template or getattr(self.tokenizer, "chat_template", None)
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         tokenizer, special = self.tokenizer, self.special_tokens

@@ -1,6 +1,7 @@
 """The routes of the HTTP API, and the token that each of them needs."""
 
-from collections.abc import Callable, Coroutine
+import re
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,26 +12,39 @@ from starlette.exceptions import HTTPException
 
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.server.http import json_parser
-from rollout_grpc.server.http.admission import HEALTH_PATH, Admission
+from rollout_grpc.server.http.admission import EPISODES_PATH, HEALTH_PATH, Admission
+from rollout_grpc.server.http.anthropic import routes as anthropic
 from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.http.openai import chat, completions, models
+from rollout_grpc.server.http.responses import routes as responses
 from rollout_grpc.server.http.schemas import unsupported
 from rollout_grpc.server.http.state import StateProvider
-from rollout_grpc.server.http.vllm import admin, generate, info
+from rollout_grpc.server.http.vllm import admin, generate, info, tokens
 from rollout_grpc.server.metrics import Metrics
 
 _Routes = dict[str, Callable[..., Any]]
 
-_READING: _Routes = {
+_FOR_AGENTS: _Routes = {
+    "GET /v1/models": models.models,
+    "GET /v1/models/{name:path}": models.model,
+    "POST /v1/chat/completions": chat.chat,
+    "POST /v1/responses": responses.respond,
+    "POST /v1/responses/input_tokens": responses.input_tokens,
+    "POST /v1/messages": anthropic.messages,
+    "POST /v1/messages/count_tokens": anthropic.count_tokens,
+}
+_READING: _Routes = _FOR_AGENTS | {
     f"GET {HEALTH_PATH}": info.health,
     "GET /metrics": info.prometheus,
     "GET /openapi.json": info.openapi,
     "GET /version": info.version,
     "GET /server_info": info.server_info,
-    "GET /v1/models": models.models,
-    "GET /v1/models/{name:path}": models.model,
+    "GET /is_sleeping": info.is_sleeping,
+    "GET /is_paused": info.is_paused,
+    "GET /tokenizer_info": tokens.tokenizer_info,
+    "POST /tokenize": tokens.tokenize,
+    "POST /detokenize": tokens.detokenize,
     "POST /v1/completions": completions.complete,
-    "POST /v1/chat/completions": chat.chat,
     "POST /inference/v1/generate": generate.generate_from_tokens,
 }
 _WRITING: _Routes = {
@@ -50,7 +64,9 @@ _WRITING: _Routes = {
 }
 
 
-def make_app(admission: Admission, metrics: Metrics, adapter_root: Path | None) -> FastAPI:
+def make_app(
+    admission: Admission, metrics: Metrics, adapter_root: Path | None, aliases: Sequence[str] = ()
+) -> FastAPI:
     """It raises its errors. `RequestMiddleware` admits requests, and turns errors into replies."""
     app = FastAPI(
         title="rollout-grpc",
@@ -62,18 +78,29 @@ def make_app(admission: Admission, metrics: Metrics, adapter_root: Path | None) 
             Exception: _let_out,
         },
     )
-    app.state.provider = StateProvider(admission, metrics, adapter_root)
+    app.state.provider = StateProvider(admission, metrics, adapter_root, aliases)
     app.router.route_class = _Route
     for route, endpoint in (_READING | _WRITING).items():
         method, path = route.split()
         app.add_api_route(path, endpoint, methods=[method], response_model=None)
+    # A base URL ends with /v1, to which Anthropic's clients add another.
+    for base in (EPISODES_PATH + "{id}", EPISODES_PATH + "{id}/v1"):
+        for route, endpoint in _FOR_AGENTS.items():
+            method, path = route.split()
+            app.add_api_route(
+                base + path,
+                endpoint,
+                methods=[method],
+                response_model=None,
+                include_in_schema=False,
+            )
     return app
 
 
 class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        writes = any(f"{method} {self.path}" not in _READING for method in self.methods or ())
+        writes = self.endpoint not in _READING.values()
 
         async def checked(request: Request) -> Response:
             if writes:
@@ -117,15 +144,22 @@ async def _refuse_body(request: Request, error: Any) -> NoReturn:
     steps = [step for step in first["loc"][1:] if not str(step).startswith("<")]
     field = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).removeprefix(".")
     message = first["msg"]
+    if first["type"] == "union_tag_invalid":
+        kind, known = (re.sub("[<>]", "", first["ctx"][key]) for key in ("tag", "expected_tags"))
+        field, message = f"{field}.type", f"{quoted(kind)} is not supported. Use one of {known}"
+    elif first["type"] == "union_tag_not_found":
+        message = "Input should be an object"
     if isinstance(given := first.get("input"), str | int | float) and first["type"] != "missing":
         message += f", not {quoted(given) if isinstance(given, str) else given}"
     raise RequestError(f"{field or 'The body'}: {message}.", field=field)
 
 
 async def _refuse_route(request: Request, error: Any) -> NoReturn:
+    way_out = "GET /openapi.json lists the routes."
+    if request.scope["episode"]:
+        way_out = f"An episode has only {', '.join(_FOR_AGENTS).replace(':path', '')}."
     raise RequestError(
-        f"{error.detail}: {request.method} {quoted(request.scope['path'])}. "
-        "GET /openapi.json lists the routes.",
+        f"{error.detail}: {request.method} {quoted(request.scope['path'])}. {way_out}",
         status=error.status_code,
         code="not_found" if error.status_code in (404, 405) else "invalid_argument",
     )

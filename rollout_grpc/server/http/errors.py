@@ -1,4 +1,4 @@
-"""Errors as HTTP replies, in OpenAI's shape."""
+"""Errors as HTTP replies, in the shape of the dialect that was spoken."""
 
 import json
 import logging
@@ -24,6 +24,13 @@ _STATUSES: dict[type[errors.RolloutError], tuple[int, str]] = {
     errors.DeadlineExceededError: (504, "deadline_exceeded"),
 }
 _TYPES = {401: "authentication_error", 403: "permission_error"}
+_ANTHROPIC_TYPES = {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class RequestError(errors.RolloutError):
@@ -42,9 +49,11 @@ class ErrorResponse:
     code: str
     headers: dict[str, str]
     body: bytes
+    event: bytes
+    """In place of the body, for a stream that has begun."""
 
     @classmethod
-    def of(cls, error: Exception) -> "ErrorResponse":
+    def of(cls, error: Exception, path: str) -> "ErrorResponse":
         if not isinstance(error, errors.RolloutError):
             _log.error("An HTTP request failed", exc_info=error)
             error = errors.ServerError(f"The request failed with {type(error).__name__}: {error}")
@@ -65,7 +74,16 @@ class ErrorResponse:
             "param": _shorten(getattr(error, "field", "")) or None,
             "code": code,
         }
-        return cls(status, code, headers, json.dumps({"error": described}).encode())
+        body: dict[str, object] = {"error": described}
+        event, name = body, b""
+        if "/v1/messages" in path:
+            described["type"] = _ANTHROPIC_TYPES.get(status, described["type"])
+            body["type"], name = "error", b"event: error\n"
+        elif "/v1/responses" in path:
+            # The event's own fields, and the one at which OpenAI's clients raise.
+            event, name = described | {"type": "error"} | body, b"event: error\n"
+        data = b"data: %s\n\n" % json.dumps(event).encode()
+        return cls(status, code, headers, json.dumps(body).encode(), name + data)
 
 
 def _shorten(text: str) -> str:

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,8 @@ from rollout_grpc.core.generation import FinishReason, GenerateRequest, Sample
 from rollout_grpc.core.limits import MAX_SAMPLES
 from rollout_grpc.core.scoring import ScoredPosition, ScoreRequest
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.schemas import ModelRequest, Sampling
+from rollout_grpc.server.http.sampling import GroupSampling
+from rollout_grpc.server.http.schemas import ModelRequest
 from rollout_grpc.server.http.state import AppState
 
 R = TypeVar("R")
@@ -25,6 +26,10 @@ T = TypeVar("T")
 MAX_HELD_LOGPROBS = 1 << 22
 """In one reply that is not streamed. Each costs some 300 bytes until it is sent."""
 _CANDIDATES_PER_LOGPROB = 8
+# Working on fewer logprobs than this costs less than a hop to another thread.
+_INLINE_SIZE = 64
+_SEQUENCES = [name for name, value in asdict(Sample()).items() if value == ()]
+_TEXTS = "text", "content", "reasoning"
 
 
 class Piece(NamedTuple):
@@ -43,14 +48,22 @@ class Piece(NamedTuple):
         candidates = sum(map(len, sample.sampling_masks)) + len(sample.prompt_token_ids)
         return len(sample.token_ids) + tops + candidates // _CANDIDATES_PER_LOGPROB
 
+    async def apply(self, work: Callable[["Piece"], T], *, slow: bool = False) -> T:
+        """Off the event loop if the piece is large, or the work is `slow` for another reason."""
+        if slow or self.size > _INLINE_SIZE:
+            return await asyncio.to_thread(work, self)
+        return work(self)
+
 
 class Generation:
     """Samples `n` choices for each prompt, and keeps the totals that end the reply."""
 
-    def __init__(self, state: AppState, body: ModelRequest, sampling: Sampling, kind: str) -> None:
-        self._state, self._body, self._sampling = state, body, sampling
-        self.id = body.request_id or f"{kind}-{secrets.token_hex(12)}"
-        self._created = int(time.time())
+    def __init__(self, state: AppState, body: ModelRequest, id_prefix: str) -> None:
+        self._state, self._body = state, body
+        self.id = body.request_id or id_prefix + secrets.token_hex(12)
+        self.model = body.model or state.names[0]
+        self.created = int(time.time())
+        self.reasoning_tokens = 0
         self._prompt_tokens: dict[int, int] = {}
         self._cached_tokens: dict[int, int] = {}
         self._completion_tokens = 0
@@ -60,9 +73,12 @@ class Generation:
 
     def head(self, kind: str) -> Json:
         """The fields that every reply and every chunk has."""
-        fields = {"id": self.id, "object": kind, "created": self._created}
-        fields["model"] = self._body.model or self._state.info.model
-        fields["policy_version"] = min(self._versions or self._score_versions, default=None)
+        fields = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return fields | self.versions()
+
+    def versions(self) -> Json:
+        version = min(self._versions or self._score_versions, default=None)
+        fields = {"policy_version": version, "weight_version": version}
         if self._score_versions:
             fields["prompt_policy_version"] = min(self._score_versions)
         return fields
@@ -75,20 +91,20 @@ class Generation:
     async def pieces(
         self,
         prompts: Sequence[tuple[int, ...]],
+        sampling: GroupSampling,
         *,
-        max_tokens: int | None,
         score_k: int | None,
         **fields: Any,
     ) -> AsyncGenerator[Piece, None]:
         """`fields` are those of a `GenerateRequest`. With a `score_k`, `max_tokens` may be 0."""
-        body, n = self._body, self._sampling.n
-        only_scores = max_tokens == 0 and score_k is not None
+        body, only_scores = self._body, sampling.max_tokens == 0 and score_k is not None
         adapter = await self._state.adapter_for(body.model, may_come=body.min_policy_version > 0)
+        params = sampling.params(1 if only_scores else sampling.max_tokens)
         requests = [
             GenerateRequest(
                 prompt_token_ids=prompt,
-                sampling=self._sampling.params(1 if only_scores else max_tokens),
-                n=n,
+                sampling=params,
+                n=sampling.n,
                 adapter=adapter,
                 min_policy_version=body.min_policy_version,
                 request_id=self.id,
@@ -96,8 +112,24 @@ class Generation:
             )
             for prompt in prompts
         ]
+        try:
+            async with aclosing(self.run(requests, score_k, only_scores=only_scores)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except InvalidRequestError as error:
+            if error.field in ("json_schema", "regex", "choices"):
+                error.field = sampling.format_option
+            raise
+
+    async def run(
+        self, requests: Sequence[GenerateRequest], score_k: int | None, *, only_scores: bool
+    ) -> AsyncGenerator[Piece, None]:
+        """The requests differ only in their prompts."""
+        n = requests[0].n
+        async with self._state.entrance:
+            pass
         if score_k is not None:
-            _check_held(n * sum(map(len, prompts)) * (score_k + 1))
+            _check_held(n * sum(len(each.prompt_token_ids) for each in requests) * (score_k + 1))
         streams = [self._run(*numbered, score_k, only_scores) for numbered in enumerate(requests)]
         async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as merged:
             async for piece in merged:
@@ -208,7 +240,7 @@ async def whole(pieces: AsyncGenerator[Piece, None]) -> list[Piece]:
             size += piece.size
             _check_held(size)
             parts.setdefault(piece.choice, []).append(piece)
-    return [_joined(parts[choice]) for choice in sorted(parts)]
+    return [joined(parts[choice]) for choice in sorted(parts)]
 
 
 def _check_held(logprobs: int) -> None:
@@ -219,15 +251,14 @@ def _check_held(logprobs: int) -> None:
         )
 
 
-def _joined(parts: list[Piece]) -> Piece:
+def joined(parts: list[Piece]) -> Piece:
     samples = [part.sample for part in parts]
-    names = "token_ids", "logprobs", "policy_versions", "top_logprobs", "sampling_masks"
     fields: dict[str, Any] = {
         name: tuple(chain.from_iterable(getattr(sample, name) for sample in samples))
-        for name in (*names, "prompt_token_ids")
+        for name in _SEQUENCES
     }
-    text = "".join(sample.text for sample in samples)
-    return parts[0]._replace(sample=replace(samples[-1], text=text, **fields))
+    fields |= {name: "".join(getattr(s, name) or "" for s in samples) for name in _TEXTS}
+    return parts[0]._replace(sample=replace(samples[-1], **fields))
 
 
 async def _merged(streams: list[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:

@@ -20,6 +20,7 @@ MAX_HELD_BYTES = 1 << 30
 """Of the bodies of open requests and of unread replies, in all."""
 # Control requests are smaller, and get through however much is held.
 _ALWAYS_ADMITTED_BYTES = 4096
+_SAMPLING_PATHS = "/completions", "/generate", "/responses", "/messages"
 _WRITE_BYTES = 256 << 10
 
 
@@ -37,7 +38,7 @@ class RequestMiddleware:
         cycle = _RequestCycle(scope, receive, send, self._held)
         with contextlib.suppress(_ClientDisconnected), contextlib.closing(cycle):
             try:
-                self._admission.admit(scope["path"], cycle.headers)
+                scope["episode"] = self._admission.admit_to_api(scope["path"], cycle.headers)
                 async with self._admission.working():
                     await cycle.run(self._app)
             except _ClientDisconnected:
@@ -89,7 +90,7 @@ class _RequestCycle:
             start = {"type": "http.response.start", "status": failure.status, "headers": headers}
             await self._write(start)
         elif self._streams and not self._finished:
-            body = b"data: %s\n\n" % body
+            body = failure.event
         else:
             return
         await self._write({"type": "http.response.body", "body": body})
@@ -124,7 +125,7 @@ class _RequestCycle:
         return b"".join(parts)
 
     def _is_light(self) -> bool:
-        samples = self._scope["path"].endswith(("/completions", "/generate"))
+        samples = self._scope["path"].endswith(_SAMPLING_PATHS)
         return self._body_bytes <= _ALWAYS_ADMITTED_BYTES and not samples
 
     def _check_type(self) -> None:

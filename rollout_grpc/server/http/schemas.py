@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from rollout_grpc.core.catalog import quoted
-from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.server.http.errors import RequestError
 
 T = TypeVar("T")
@@ -13,28 +12,42 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
 
-ANY = object()
-_EMPTY: tuple[object, ...] = ([], {}, "")
-# Options that we lack, with the values that ask for nothing. `ANY` cannot change a result.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+Neutral = dict[str, tuple[object, ...]]
+"""Options that we lack, with the values that ask for nothing."""
+ANY = (object(),)
+"""For an option that cannot change a result."""
+EMPTY: tuple[object, ...] = ([], {}, "")
+_NEUTRAL: Neutral = {
     **dict.fromkeys(
         (
-            *("user", "metadata", "safety_identifier", "service_tier", "cache_salt", "priority"),
+            *("user", "metadata", "safety_identifier", "service_tier", "priority", "store"),
+            *("session_id", "cache_salt", "cache_control", "prompt_cache_breakpoint"),
             *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"),
             *("output_kind", "continuous_usage_stats", "include_obfuscation", "load_inplace"),
         ),
-        (ANY,),
+        ANY,
     ),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
-    **dict.fromkeys(("logit_bias", "suffix", "bad_words", "functions"), _EMPTY),
-    **dict.fromkeys(("store", "use_beam_search", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
-    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
-    "echo": (False,),
-    "stream": (False,),
+    **dict.fromkeys(("suffix", "functions", "documents", "logits_processors"), EMPTY),
+    **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs"), EMPTY),
+    **dict.fromkeys(("use_beam_search", "echo", "stream", "add_special_tokens"), (False,)),
+    **dict.fromkeys(("spaces_between_special_tokens", "detokenize"), (True,)),
+    **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "detail": ("auto", "high"),
+}
+_WAYS_OUT = {
+    **dict.fromkeys(("functions", "function_call"), "Use tools and tool_choice."),
+    **dict.fromkeys(
+        ("grammar", "guided_grammar", "structural_tag"),
+        "Use a JSON schema, a regular expression or a list of choices.",
+    ),
+    **dict.fromkeys(
+        ("previous_response_id", "conversation"),
+        "The server stores no responses, so send the whole history as input.",
+    ),
+    **dict.fromkeys(("truncation", "truncate_prompt_tokens"), "The server never cuts a prompt."),
+    "chat_template": "Start the server with --chat-template.",
 }
 
 
@@ -43,18 +56,19 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(strict=True, frozen=True)
     keeps_null: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    neutral: ClassVar[Neutral] = {}
+    """Beside those of every schema."""
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_we_lack(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         for name, value in given.items():
-            neutral = _NEUTRAL.get(name, ())
-            if name not in cls.model_fields and not (
-                value is None or ANY in neutral or value in neutral
-            ):
-                raise unsupported(name)
+            neutral = cls.neutral.get(name) or _NEUTRAL.get(name, ())
+            if name not in known and not (value is None or neutral is ANY or value in neutral):
+                raise unsupported(name, _WAYS_OUT.get(name, "Leave it out."))
         return {k: v for k, v in given.items() if v is not None or k in cls.keeps_null}
 
 
@@ -75,39 +89,16 @@ Text = Annotated[str, Tag("<text>")]
 TextOr = Annotated[Text | Annotated[Items[T], Tag("<list>")], Discriminator(_text_or_list)]
 
 
-class Sampling(Schema):
-    n: int = 1
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: TextOr[str] = []
-    stop_token_ids: Items[int] = []
-    ignore_eos: bool = False
-    prompt_logprobs: Count | None = None
-
-    def params(self, max_tokens: int | None) -> SamplingParams:
-        signed = self.seed is not None and -(2**63) <= self.seed < 0
-        return SamplingParams(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed + 2**64 if self.seed and signed else self.seed,
-            stop_token_ids=tuple(self.stop_token_ids),
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-        )
+def by_type(default: str = "") -> Discriminator:
+    """For a union whose members have a `Tag("<their type>")`. Errors leave such steps out."""
+    return Discriminator(
+        lambda value: f"<{value.get('type') or default}>" if isinstance(value, dict) else None
+    )
 
 
 class ModelRequest(Schema):
     model: str = ""
-    min_policy_version: int = 0
+    min_policy_version: Count = 0
     request_id: str = ""
 
 

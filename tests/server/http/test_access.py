@@ -16,8 +16,15 @@ from tests.support.http import http_client, raw_request
 from tests.support.servers import running_server
 
 READ, WRITE = "read-5f2a", "write-91c7"
-SAMPLING = {"/v1/completions", "/v1/chat/completions", "/inference/v1/generate"}
-DESCRIBING = {"/metrics", "/openapi.json", "/version", "/server_info", "/v1/models", "/v1/models/x"}
+SAMPLING = {
+    *("/v1/completions", "/v1/chat/completions", "/inference/v1/generate"),
+    *("/v1/responses", "/v1/messages"),
+}
+DESCRIBING = {
+    *("/metrics", "/openapi.json", "/version", "/server_info", "/v1/models", "/v1/models/x"),
+    *("/is_sleeping", "/is_paused", "/tokenize", "/detokenize", "/tokenizer_info"),
+    *("/v1/responses/input_tokens", "/v1/messages/count_tokens"),
+}
 
 
 def every_route():
@@ -27,6 +34,7 @@ def every_route():
     return [
         (method, re.sub(r"\{.*\}", "x", route.path))
         for route in app.routes
+        if route.include_in_schema
         for method in route.methods
     ]
 
@@ -45,6 +53,7 @@ def guarded(chat_folder, authority, tmp_path_factory):
     """A server with both tokens and mutual TLS."""
     folder, own = tmp_path_factory.mktemp("tls"), authority.issue_cert("127.0.0.1")
     flags = ["--http-port", "0", "--metrics-port", "0", "--portable"]
+    flags += ["--served-model-name", "policy", "second"]
     files = {"cert": own.cert_chain_pems[0], "key": own.private_key_pem}
     for name, pem in (files | {"client-ca": authority.cert_pem}).items():
         pem.write_to_path(folder / name)
@@ -92,6 +101,28 @@ def test_every_route_refuses_a_missing_wrong_or_weak_token(http, guarded):
 def test_the_read_token_samples_under_any_host_name(http):
     headers = bearer(READ) | {"Host": "rollout.internal"}
     assert http.post("/v1/completions", json={"prompt": "a"}, headers=headers).status_code == 200
+
+
+def test_the_model_goes_by_its_served_names(http, chat_folder):
+    def complete(model):
+        body = {"model": model, "prompt": "a", "max_tokens": 1}
+        return http.post("/v1/completions", json=body, headers=bearer(READ)).json()
+
+    cards = http.get("/v1/models", headers=bearer(READ)).json()["data"]
+    assert [card["id"] for card in cards] == ["policy", "second"]
+    names = [complete(model)["model"] for model in ("", "second", chat_folder)]
+    assert names == ["policy", "second", chat_folder]
+    assert "Served: policy" in complete("third")["error"]["message"].replace("'", "")
+
+
+def test_a_token_may_come_as_anthropics_clients_send_it(http):
+    def statuses(headers):
+        return [http.request(*r, headers=headers).status_code for r in routes]
+
+    routes = ("GET", "/v1/models"), ("POST", "/resume")
+    assert statuses({"x-api-key": "wrong"}) == [401, 401]
+    assert statuses({"x-api-key": READ} | bearer("for a proxy")) == [200, 403]
+    assert statuses({"x-api-key": "for a proxy"} | bearer(WRITE)) == [200, 200]
 
 
 def test_the_metrics_port_wants_the_token_too(http, guarded):

@@ -13,10 +13,12 @@ PAGE = (ROOT / "docs/http.md").read_text()
 def test_the_example_runs(served, capsys):
     (flags,) = re.findall(r"^python -m rollout_grpc.serve (.*)", PAGE, re.MULTILINE)
     port = parse_arguments(shlex.split(flags)).http_port
-    (script,) = blocks(PAGE, "python")
+    script = "\n".join(blocks(PAGE, "python"))
     assert f"http://127.0.0.1:{port}/" in script
     exec(script.replace(f"http://127.0.0.1:{port}", served.url), {})
-    assert capsys.readouterr().out.count("] 0\n") == 2
+    printed = capsys.readouterr().out
+    assert printed.count("] 0\n") == 2
+    assert printed.endswith((" max_tokens\n", " end_turn\n"))
 
 
 def test_every_route_is_on_the_page(served):

@@ -253,9 +253,9 @@ def test_a_tool_call_goes_out_and_its_result_comes_back(connect, chat_folder, to
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"n": "2"}, "n", "valid integer, not '2'"),
         ({"stop": [1]}, "stop[0]", "valid string"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
-        ({"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
-        ({"extra_body": {"guided_regex": "a"}}, "guided_regex", "not supported"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty", "from -2 to 2"),
+        ({"logit_bias": {"5": 101}}, "logit_bias", "from -100 to 100"),
+        ({"extra_body": {"guided_grammar": "a"}}, "guided_grammar", "not supported.*JSON schema"),
     ],
 )
 def test_a_bad_option_is_a_400_that_names_it(api, options, param, words):

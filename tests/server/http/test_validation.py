@@ -34,6 +34,8 @@ VALID = {
         **{"chat_template_kwargs": {"x": 1}, "continue_final_message": False},
         "max_completion_tokens": 2,
     },
+    "/tokenize": {"prompt": "a", "add_special_tokens": True, "return_token_strs": True},
+    "/detokenize": {"tokens": [1, 2]},
     "/inference/v1/generate": {"token_ids": [1, 2], "sampling_params": SAMPLING | {"logprobs": 1}},
     "/abort_requests": {"request_ids": ["nobody"]},
     "/v1/load_lora_adapter": {"lora_name": "a", "lora_path": "missing"},
@@ -74,7 +76,8 @@ def test_a_mutated_body_never_gets_a_5xx(served, path):
             holder, key = rng.choice(list(places(body)))
             value = copy.deepcopy(rng.choice(ODD))
             # These are valid, and only long.
-            if not (key == "max_tokens" and value in (None, 2**31)) and key != "sampling_params":
+            is_limit = key in ("max_tokens", "max_output_tokens")
+            if not (is_limit and value in (None, 2**31)) and key != "sampling_params":
                 holder[key] = value
         headers = {"Content-Type": "application/json"}
         reply = served.http.post(path, content=json.dumps(body), headers=headers)
@@ -146,8 +149,12 @@ def image(url):
     ("changes", "param"),
     [
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": [{"function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "response_format"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"allowed_token_ids": []}, "allowed_token_ids"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         ({"top_logprobs": 2}, "top_logprobs"),

@@ -50,7 +50,7 @@ def test_pause_keeps_or_aborts_and_abort_goes_by_id(served):
     served.post("/resume")
     assert not served.grpc.info().paused
     assert (empty["aborted"], "Nothing was aborted" in empty["message"]) == (0, True)
-    assert served.http.post("/pause?mode=wait").json()["error"]["param"] == "mode"
+    assert served.http.post("/pause?mode=soon").json()["error"]["param"] == "mode"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_pause_keeps_or_aborts_and_abort_goes_by_id(served):
         ("/pause?wait_for_inflight_requests=true", None, "wait_for_inflight_requests"),
         ("/pause", {"mode": "keep"}, "mode"),
         ("/sleep", {"level": 2}, "level"),
-        ("/wake_up?tags=weights", None, "tags"),
+        ("/wake_up?tags=graphs", None, "tags[0]"),
         ("/abort_requests?request_id=a", {}, "request_id"),
     ],
 )
@@ -80,8 +80,51 @@ def test_sleep_and_a_reset_empty_the_prefix_cache(served):
     assert cached() == 0
     served.post("/sleep?level=1")
     assert served.grpc.info().sleep_level == 1
-    served.post("/wake_up")
+    served.post("/wake_up?tags=weights")
+    assert served.http.get("/is_sleeping").json() == {"is_sleeping": True}
+    served.post("/wake_up?tags=weights&tags=kv_cache")
+    assert served.http.get("/is_sleeping").json() == {"is_sleeping": False}
     assert cached() == 0
+
+
+def test_a_pause_can_wait_for_the_running_samples(served):
+    body = {"prompt": "a", "max_tokens": 600, "ignore_eos": True, "stream": True}
+    finished = served.grpc.info().counters.finished_samples
+    with served.http.stream("POST", "/v1/completions", json=body) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        served.post("/pause?mode=wait")
+        assert served.http.get("/is_paused").json() == {"is_paused": True}
+        assert served.grpc.info().counters.finished_samples == finished + 1
+        assert '"finish_reason":"length"' in "".join(lines)
+    served.post("/resume")
+
+
+def test_the_tokenizer_is_served(served, tokenizer):
+    text = "né <|pad|>ok" * 1000
+    reply = served.post("/tokenize", prompt=text, add_special_tokens=False, return_token_strs=True)
+    assert reply["tokens"] == tokenizer.encode(text)
+    assert reply["token_strs"] == tokenizer.tokenize(text)
+    assert reply["count"] == len(reply["tokens"]) > reply["max_model_len"] == 4096
+    assert served.post("/detokenize", tokens=reply["tokens"]) == {"prompt": text}
+
+    chat = {"messages": [{"role": "user", "content": "?"}], "tools": [{"function": {"name": "f"}}]}
+    sampled = served.post("/v1/chat/completions", **chat, max_tokens=1, return_token_ids=True)
+    assert served.post("/tokenize", **chat)["tokens"] == sampled["prompt_token_ids"]
+
+    info = served.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"]) == (
+        tokenizer.eos_token,
+        tokenizer.chat_template,
+    )
+    for path, body, param in (
+        ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a"} | chat, "messages"),
+        ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
+        ("/tokenize", {"prompt": "a", "model": "other"}, "model"),
+        ("/detokenize", {"tokens": [10**6]}, "tokens"),
+    ):
+        assert served.http.post(path, json=body).json()["error"]["param"] == param
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ from fastapi import Response
 
 from rollout_grpc.core.generation import GenerateRequest
 from rollout_grpc.core.limits import MAX_TEXT_CHARACTERS, check_limit
-from rollout_grpc.server.http import logprobs, responses
+from rollout_grpc.server.http import logprobs
+from rollout_grpc.server.http.choices import Choices, event_stream, json_response
 from rollout_grpc.server.http.generation import Generation, Piece, check_choices
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.openai.schemas import CompletionRequest
-from rollout_grpc.server.http.responses import Choices
 from rollout_grpc.server.http.schemas import unsupported
 from rollout_grpc.server.http.state import AppState, State
 
@@ -31,10 +31,10 @@ async def complete(body: CompletionRequest, state: State) -> Response:
         prompts = [tuple(prompt) for prompt in given]
 
     wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
-    generation = Generation(state, body, body, "cmpl")
+    generation = Generation(state, body, "cmpl-")
     pieces = generation.pieces(
         prompts,
-        max_tokens=body.max_tokens,
+        body,
         score_k=max((k for k in wanted if k is not None), default=None),
         top_logprobs=body.logprobs or 0,
         return_prompt_token_ids=body.return_token_ids,
@@ -42,10 +42,8 @@ async def complete(body: CompletionRequest, state: State) -> Response:
     )
     shape = _TextChoices(state, body, given).shape
     if body.stream:
-        return responses.event_stream(
-            generation, "text_completion", pieces, shape, body.stream_options
-        )
-    return await responses.json_response(generation, "text_completion", pieces, shape)
+        return event_stream(generation, "text_completion", pieces, shape, body.stream_options)
+    return await json_response(generation, "text_completion", pieces, shape)
 
 
 def _encode(state: AppState, body: CompletionRequest, text: str) -> tuple[int, ...]:

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
+from rollout_grpc.server.http.sampling import GroupSampling
 from rollout_grpc.server.http.schemas import (
     Count,
     Items,
     ModelRequest,
-    Sampling,
     Schema,
     StreamOptions,
     Text,
@@ -33,7 +33,12 @@ Prompts = Annotated[
 ]
 
 
-class _OpenAI(Sampling, ModelRequest):
+def _count_of(value: object) -> object:
+    """vLLM reads true as 1."""
+    return (1 if value else None) if isinstance(value, bool) else value
+
+
+class _OpenAI(GroupSampling, ModelRequest):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -43,7 +48,7 @@ class _OpenAI(Sampling, ModelRequest):
 class CompletionRequest(_OpenAI):
     prompt: Prompts
     max_tokens: int | None = 16
-    logprobs: Count | None = None
+    logprobs: Annotated[Count | None, BeforeValidator(_count_of)] = None
     echo: bool = False
     best_of: int | None = None
     add_special_tokens: bool = True
@@ -78,14 +83,21 @@ class Message(BaseModel):
     tool_calls: Items[ToolCall] | None = None
 
 
-class ChatRequest(_OpenAI):
+class ChatPrompt(Schema):
+    messages: Items[Message] = Field(default=[])
+    tools: Items[dict[str, Any]] = Field(default=[])
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+
+
+class ChatCompletionRequest(_OpenAI, ChatPrompt):
     messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tools: Items[dict[str, Any]] = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default={})
+    include_reasoning: bool = True

@@ -1,5 +1,6 @@
 """vLLM's routes for changing what the server does."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,17 +9,18 @@ from fastapi import Query
 from pydantic import Field
 
 from rollout_grpc.core.catalog import quoted
-from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
+from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel, check_lease
 from rollout_grpc.core.errors import PermissionDeniedError, PreconditionError
 from rollout_grpc.core.peft_folders import CONFIG_FILE, TENSOR_FILE
 from rollout_grpc.server.adapter_folders import load_adapter_folder
 from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.schemas import Items, Schema
-from rollout_grpc.server.http.state import State
+from rollout_grpc.server.http.state import AppState, State
 from rollout_grpc.server.own_thread import on_own_thread
 
 _ADAPTER_FILES = CONFIG_FILE, TENSOR_FILE
+_POLL_SECONDS = 0.02
 
 
 class UnloadAdapterRequest(Schema):
@@ -35,17 +37,39 @@ class AbortRequest(Schema):
 
 async def pause(
     state: State,
-    mode: Literal["abort", "keep"] = "abort",
+    mode: Literal["abort", "keep", "wait"] = "abort",
     clear_cache: bool = True,
     lease_seconds: float = DEFAULT_LEASE_SECONDS,
 ) -> Json:
     """Pauses until /resume, or until the lease runs out. The defaults are vLLM's."""
-    await state.backend.pause(lease_seconds)
+    if mode == "wait":
+        await _pause_when_idle(state, lease_seconds)
+    else:
+        await state.backend.pause(lease_seconds)
     if mode == "abort":
         await state.backend.abort(None)
     if clear_cache:
         await state.backend.reset_prefix_cache()
     return {"status": "paused"}
+
+
+async def _pause_when_idle(state: AppState, lease_seconds: float) -> None:
+    """New HTTP requests wait meanwhile. One that has no token yet stays queued for the resume."""
+    check_lease(lease_seconds)
+    backend = state.backend
+    async with state.entrance:
+        while True:
+            before = await backend.info()
+            if before.running_sequences and before.paused:
+                raise PreconditionError(
+                    "The server is paused, so its samples cannot end. Post to /resume first."
+                )
+            if not before.running_sequences:
+                await backend.pause(lease_seconds)
+                if not (await backend.info()).running_sequences:
+                    return
+                await backend.resume()
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def resume(state: State) -> Json:
@@ -67,7 +91,12 @@ async def sleep(state: State, level: Annotated[int, Query(ge=1, le=2)] = 1) -> J
     return {"status": "asleep"}
 
 
-async def wake_up(state: State) -> Json:
+async def wake_up(
+    state: State, tags: Annotated[list[Literal["weights", "kv_cache"]] | None, Query()] = None
+) -> Json:
+    """The weights need no waking: a sleeping server takes an update."""
+    if tags and "kv_cache" not in tags:
+        return {"status": "asleep" if (await state.backend.info()).sleep_level else "awake"}
     await state.backend.wake()
     return {"status": "awake"}
 

@@ -2,16 +2,17 @@
 
 from fastapi import Response
 
-from rollout_grpc.server.http import logprobs, responses
+from rollout_grpc.server.http import logprobs
+from rollout_grpc.server.http.choices import Choices, json_response
 from rollout_grpc.server.http.generation import Generation, Piece
 from rollout_grpc.server.http.logprobs import Json
-from rollout_grpc.server.http.responses import Choices
-from rollout_grpc.server.http.schemas import Count, Items, ModelRequest, Sampling
+from rollout_grpc.server.http.sampling import GroupSampling
+from rollout_grpc.server.http.schemas import Count, Items, ModelRequest
 from rollout_grpc.server.http.state import State
 from rollout_grpc.tokenization.token_text import as_id
 
 
-class TokenSampling(Sampling):
+class TokenSampling(GroupSampling):
     max_tokens: int | None = 16
     logprobs: Count | None = None
 
@@ -24,10 +25,10 @@ class TokensRequest(ModelRequest):
 async def generate_from_tokens(body: TokensRequest, state: State) -> Response:
     """vLLM's route for token ids, which also gives the set that each token was sampled from."""
     params = body.sampling_params
-    generation = Generation(state, body, params, "gen")
+    generation = Generation(state, body, "gen-")
     pieces = generation.pieces(
         [tuple(body.token_ids)],
-        max_tokens=params.max_tokens,
+        params,
         score_k=params.prompt_logprobs,
         top_logprobs=params.logprobs or 0,
         return_sampling_mask=True,
@@ -40,6 +41,6 @@ async def generate_from_tokens(body: TokensRequest, state: State) -> Response:
             choice["logprobs"] = logprobs.for_token_route(piece.sample, as_id)
         return choice | {"request_id": generation.id}
 
-    return await responses.json_response(
+    return await json_response(
         generation, "generation", pieces, shape, "request_id", "prompt_logprobs"
     )

@@ -18,6 +18,14 @@ async def health(state: State) -> Response:
     return Response()
 
 
+async def is_sleeping(state: State) -> Json:
+    return {"is_sleeping": bool((await state.backend.info()).sleep_level)}
+
+
+async def is_paused(state: State) -> Json:
+    return {"is_paused": (await state.backend.info()).paused}
+
+
 async def prometheus(state: State) -> Response:
     body = state.metrics.render(await state.backend.info())
     return Response(body, media_type=metrics.CONTENT_TYPE)

@@ -1,16 +1,15 @@
 """Sampled pieces as choices, in one JSON reply or in server-sent events."""
 
 import asyncio
-import json
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
 
 from rollout_grpc.server.http import logprobs
+from rollout_grpc.server.http.events import EventStream, encode, event
 from rollout_grpc.server.http.generation import Generation, Piece, token_usage, whole
 from rollout_grpc.server.http.logprobs import Json
 from rollout_grpc.server.http.schemas import StreamOptions
@@ -19,11 +18,8 @@ from rollout_grpc.tokenization.token_text import TokenText, as_id
 Shape = Callable[[Piece], Json]
 """Makes a choice, or the next part of one. It may run on any thread."""
 
-# Shaping fewer logprobs than this costs less than a hop to another thread.
-_INLINE_SIZE = 64
 # vLLM gives these as null when they were not asked for, and clients read them as attributes.
 _NULLS = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs"))
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 class Choices:
@@ -72,8 +68,8 @@ async def json_response(
         for piece in choices:
             choice = _NULLS | shape(piece)
             head |= _lift(choice, lifted)
-            encoded.append(_encode(choice))
-        return b'%s,"choices":[%s]}' % (_encode(head)[:-1], b",".join(encoded))
+            encoded.append(encode(choice))
+        return b'%s,"choices":[%s]}' % (encode(head)[:-1], b",".join(encoded))
 
     return Response(await asyncio.to_thread(write), media_type="application/json")
 
@@ -88,7 +84,7 @@ def event_stream(
 ) -> Response:
     def write(head: Json, piece: Piece) -> bytes:
         choice = shape(piece)
-        return _encode(head | _lift(choice, lifted) | {"choices": [choice]})
+        return event(head | _lift(choice, lifted) | {"choices": [choice]})
 
     async def events() -> AsyncGenerator[bytes, None]:
         prompt_tokens: dict[int, int] = {}
@@ -101,43 +97,13 @@ def event_stream(
                 completion_tokens[choice] += len(sample.token_ids)
                 if options.continuous_usage_stats:
                     head["usage"] = token_usage(prompt_tokens[choice], completion_tokens[choice])
-                if begun and piece.size <= _INLINE_SIZE:
-                    yield write(head, piece)
-                else:
-                    yield await asyncio.to_thread(write, head, piece)
+                yield await piece.apply(partial(write, head), slow=not begun)
         if options.include_usage:
-            yield _encode(generation.head(kind) | {"choices": [], "usage": generation.usage()})
-        yield b"[DONE]"
+            yield event(generation.head(kind) | {"choices": [], "usage": generation.usage()})
+        yield b"data: [DONE]\n\n"
 
-    return _Events(events())
-
-
-class _Events(Response):
-    """Unlike Starlette's stream, it closes its source when cancelled, and it holds its status back
-    until the first event, so that a refused request gets its 4xx."""
-
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        super().__init__()
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
-        async with aclosing(self._events) as events:
-            async for event in events:
-                if not started:
-                    started = True
-                    head = {"status": 200, "headers": _EVENT_HEADERS}
-                    await send({"type": "http.response.start", **head})
-                body = b"data: %s\n\n" % event
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                # Pieces that wait in a queue never suspend this task, and would starve others.
-                await asyncio.sleep(0)
-        await send({"type": "http.response.body", "body": b""})
+    return EventStream(events())
 
 
 def _lift(choice: Json, names: tuple[str, ...]) -> Json:
     return {name: choice.pop(name) for name in names if name in choice}
-
-
-def _encode(value: Any) -> bytes:
-    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
