@@ -91,7 +91,10 @@ class ServerLink:
     def sampling_client(self) -> RolloutClient:
         """On any rank. It does not retry."""
         if not self.is_open:
-            raise RuntimeError("The policy can be sampled only during train() and evaluate().")
+            raise RuntimeError(
+                "The policy can be sampled only during train() and evaluate(), or inside the "
+                "`with` block of a PolicyServer."
+            )
         if self._sampling_client is None:
             raise PreconditionError(
                 "The trainer's own server listens only on the main process's machine. Sample "

@@ -128,6 +128,18 @@ class ParityCheck:
         return run_watched(score(), link.watchdog())
 
 
+def plain_logprobs(
+    model: torch.nn.Module, device: torch.device, sequences: list[list[int]]
+) -> torch.Tensor:
+    """For a `ParityCheck` at temperature 1, if training makes an ordinary forward pass."""
+    rows = []
+    for tokens in sequences:
+        ids = torch.tensor([tokens], device=device)
+        logits = model(input_ids=ids, use_cache=False).logits[0, :-1]
+        rows.append(torch.log_softmax(logits.float(), dim=-1).gather(1, ids.T[1:])[:, 0])
+    return torch.cat(rows)
+
+
 @contextmanager
 def _inference(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]

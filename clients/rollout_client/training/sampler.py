@@ -6,7 +6,14 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar, Unpack
 
-from rollout_client import AsyncRolloutClient, FinishReason, GenerateOptions, Sample, Scores
+from rollout_client import (
+    AsyncRolloutClient,
+    FinishReason,
+    GenerateOptions,
+    Sample,
+    Scores,
+    ServerInfo,
+)
 from rollout_client.training.retry import Retry
 from rollout_client.training.server import Target
 from rollout_grpc.core.errors import ConflictError, PreconditionError, RolloutError
@@ -63,6 +70,12 @@ class RetryingClient:
                 min_policy_version=version,
             )
         )
+
+    async def served(self, version: int = 0) -> tuple[ServerInfo, int]:
+        """The server's state and the policy's version, once that is at least `version`."""
+        # Should it restart between the two calls, its next instance id will not be this one.
+        info = await self._with_retries(self._client.info)
+        return info, (await self.score([0, 0], 1, 0, 1.0, max(version, 1))).policy_version
 
     async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
         retry = Retry(self._target.timeout)

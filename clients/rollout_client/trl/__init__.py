@@ -9,11 +9,15 @@ if find_spec("trl") is None or find_spec("trl.trainer.async_grpo_trainer") is No
 
 if TYPE_CHECKING:
     from rollout_client.trl.async_grpo import AsyncGRPOTrainer
-    from rollout_client.trl.config import AsyncGRPOConfig
+    from rollout_client.trl.config import AsyncGRPOConfig, HarnessAsyncGRPOConfig
     from rollout_client.trl.distillation import AsyncDistillationTrainer
     from rollout_client.trl.distillation_config import AsyncDistillationConfig
     from rollout_client.trl.grpo import GRPOTrainer
     from rollout_client.trl.grpo_config import GRPOConfig
+    from rollout_client.trl.harness import HarnessAsyncGRPOTrainer
+    from rollout_client.trl.other_trainers import with_rollout_server
+    from rollout_client.trl.rloo import RLOOConfig, RLOOTrainer
+    from rollout_client.trl.sync_distillation import DistillationConfig, DistillationTrainer
     from rollout_client.trl.worker import AsyncRolloutWorker
 
 __all__ = [
@@ -22,9 +26,18 @@ __all__ = [
     "AsyncGRPOConfig",
     "AsyncGRPOTrainer",
     "AsyncRolloutWorker",
+    "DistillationConfig",
+    "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
+    "HarnessAsyncGRPOConfig",
+    "HarnessAsyncGRPOTrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "with_rollout_server",
 ]
+if find_spec("openenv") is None:  # Or `import *` would fail.
+    __all__.remove("HarnessAsyncGRPOTrainer")
 
 # Each is imported on first use, because TRL warns whoever imports its experimental trainers.
 _MODULES = {
@@ -33,8 +46,15 @@ _MODULES = {
     "AsyncGRPOConfig": "config",
     "AsyncGRPOTrainer": "async_grpo",
     "AsyncRolloutWorker": "worker",
+    "DistillationConfig": "sync_distillation",
+    "DistillationTrainer": "sync_distillation",
     "GRPOConfig": "grpo_config",
     "GRPOTrainer": "grpo",
+    "HarnessAsyncGRPOConfig": "config",
+    "HarnessAsyncGRPOTrainer": "harness",
+    "RLOOConfig": "rloo",
+    "RLOOTrainer": "rloo",
+    "with_rollout_server": "other_trainers",
 }
 
 if not TYPE_CHECKING:

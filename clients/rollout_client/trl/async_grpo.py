@@ -55,7 +55,7 @@ class AsyncGRPOTrainer(AsyncGrpoBase):
         self._after_construction()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        if self.args.transport == "grpc" and self.accelerator.is_main_process:
+        if self._has_versions and self.accelerator.is_main_process:
             # TRL's own figure is taken a batch earlier, and from the version a group began at.
             oldest, mean, newest = self._batch_versions(inputs)
             self._record("sample/true_staleness_mean", self.model_version - mean)

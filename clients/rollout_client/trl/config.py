@@ -3,15 +3,14 @@
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 import torch
 from transformers.utils.import_utils import is_torch_xla_available
 from trl.trainer.async_grpo_config import AsyncGRPOConfig as TrlConfig
 
-from rollout_client import GenerateOptions
 from rollout_client.training.servers import ServersConfig
-from rollout_grpc.core.generation import SamplingParams
+from rollout_client.trl.options import sampling_options
 
 # At run time it has no base, or TrainingArguments' defaults would replace those that TRL sets.
 if TYPE_CHECKING:
@@ -96,12 +95,12 @@ class RolloutArguments(_Base):
             timeout=self.vllm_server_timeout,
             take_turns=take_turns,
             uses_every_gpu=self.n_gpu > 1,
-            trust_remote_code=self.trust_remote_code,
+            trust_remote_code=getattr(self, "trust_remote_code", False),
         )
 
     def _refuse(self, option: str, reason: str) -> None:
-        """Raises unless `option` has its default."""
-        if (value := getattr(self, option)) != getattr(type(self), option):
+        """Raises if the config has `option`, at another value than its default."""
+        if (value := getattr(self, option, None)) != getattr(type(self), option, None):
             raise ValueError(f"{option} is {value!r}, but {reason}")
 
     def _check_base_url(self) -> None:
@@ -142,17 +141,5 @@ class AsyncGRPOConfig(RolloutArguments, TrlConfig):
             sampling_options(self)
 
 
-def sampling_options(config: Any) -> GenerateOptions:
-    """The sampling options of any of TRL's configs, checked."""
-    options: dict[str, Any] = {
-        "max_tokens": config.max_completion_length,
-        "temperature": config.temperature,
-        "top_p": config.top_p,
-        "top_k": config.top_k or 0,
-        "min_p": config.min_p or 0.0,
-        "repetition_penalty": getattr(config, "repetition_penalty", 1.0),
-        # TRL tells a finished reply from a cut one by its last token, so only its ids may stop.
-        "ignore_eos": True,
-    }
-    SamplingParams(**options)
-    return cast(GenerateOptions, options)
+HarnessAsyncGRPOConfig = AsyncGRPOConfig
+"""TRL's harness trainer takes AsyncGRPO's config."""

@@ -8,11 +8,11 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from rollout_client.training.server import Server, Target
 from rollout_client.training.servers import Servers
-from rollout_client.trl.config import sampling_options
 from rollout_client.trl.distillation_config import AsyncDistillationConfig
 from rollout_client.trl.distillation_loop import DistillationLoop
 from rollout_client.trl.internals.async_trainers import can_use_flash_attention
 from rollout_client.trl.internals.distillation import DistillationBase
+from rollout_client.trl.options import sampling_options
 from rollout_client.trl.teachers import check_http_teacher, check_teacher, start_teachers
 
 _RECURRENT_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}

@@ -9,7 +9,8 @@ from trl.experimental.async_distillation.async_distillation_config import (
     AsyncDistillationConfig as TrlConfig,
 )
 
-from rollout_client.trl.config import RolloutArguments, sampling_options
+from rollout_client.trl.config import RolloutArguments
+from rollout_client.trl.options import sampling_options
 from rollout_grpc.core.checks import check_count, check_real
 
 

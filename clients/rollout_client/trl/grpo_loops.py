@@ -8,9 +8,9 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from rollout_client.training.sampler import Sampler, truncates
 from rollout_client.training.server import Target
-from rollout_client.trl.config import sampling_options
 from rollout_client.trl.internals.grpo_loop import HttpLoop, LoopWithoutHttp
 from rollout_client.trl.internals.rows import VersionedTurn
+from rollout_client.trl.options import sampling_options
 
 
 class GrpcLoop(LoopWithoutHttp):
@@ -52,11 +52,13 @@ class LoopFactory:
     loop_cls: type[AsyncRolloutLoop]
     transport: str
     target: Target
+    bases: tuple[type, ...] = ()
+    """More of ours, which go above the transport's."""
 
     def __call__(self, **arguments: object) -> AsyncRolloutLoop:
-        ours = GrpcLoop if self.transport == "grpc" else HttpLoop
+        ours = (*self.bases, GrpcLoop if self.transport == "grpc" else HttpLoop)
         # The user's class comes first, so that its `super()` calls reach ours.
-        bases = (ours,) if self.loop_cls is AsyncRolloutLoop else (self.loop_cls, ours)
+        bases = ours if issubclass(ours[0], self.loop_cls) else (self.loop_cls, *ours)
         composed = type(self.loop_cls.__name__, bases, {"_rollout_target": self.target})
         loop: AsyncRolloutLoop = composed(**arguments)
         return loop

@@ -1,6 +1,5 @@
 """What every trainer gains: its servers for the length of a run, and the checks of parity."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,26 +9,22 @@ import torch
 from transformers import ProcessorMixin, TrainerCallback
 
 from rollout_client import RolloutClient
-from rollout_client.training.checkpoint import name_describes, saved_for_server
+from rollout_client.training import startup
 from rollout_client.training.link import ServerLink
 from rollout_client.training.parity import ParityCheck
 from rollout_client.training.policy import Policy
 from rollout_client.training.server import Server
 from rollout_client.training.servers import Servers
-from rollout_client.training.weights import PolicyWeights, bare_model, trained_apart
+from rollout_client.training.weights import PolicyWeights, bare_model
 from rollout_client.trl.config import RolloutArguments
 from rollout_client.trl.over_http import check_same_server
 from rollout_client.trl.ranks import AccelerateRanks
-from rollout_client.weights.adapters import peft_configs, why_not_adapter
-from rollout_client.weights.quantized import is_4bit
 from rollout_client.weights.sharding import has_flat_shards
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
 else:
     _Base = object
-
-logger = logging.getLogger(__name__)
 
 _Config = TypeVar("_Config", bound=RolloutArguments)
 
@@ -41,7 +36,6 @@ class RolloutTrainer(_Base):
     model: Any
     processing_class: Any
     compute_dtype: str
-    _metrics: Any
     _link: ServerLink | None
     _parity: ParityCheck | None = None
     _weights: PolicyWeights | None = None
@@ -131,10 +125,10 @@ class RolloutTrainer(_Base):
         if args is None:
             args = kind(f"{name.split('/')[-1]}-{kind.__name__.removesuffix('Config')}")
         if not isinstance(args, kind):
-            raise TypeError(
-                f"args is a {type(args).__module__}.{type(args).__name__}. "
-                f"Import {kind.__name__} from rollout_client.trl too."
-            )
+            advice = f"Import {kind.__name__} from rollout_client.trl too."
+            if kind.__module__.endswith("other_trainers"):
+                advice = f"Use the {kind.__name__} that with_rollout_server has returned."
+            raise TypeError(f"args is a {type(args).__module__}.{type(args).__name__}. {advice}")
         as_published = (
             isinstance(model, str)
             and (processing_class is None or getattr(processing_class, "name_or_path", "") == name)
@@ -149,14 +143,7 @@ class RolloutTrainer(_Base):
     def _after_construction(self) -> None:
         if self._link is None:
             return
-        if any(config.is_prompt_learning for config in peft_configs(self.model).values()):
-            raise ValueError(
-                "Prompt learning adds virtual tokens, which are no weights, so the server would "
-                "sample without them. Use a method that can be merged, such as LoRA."
-            )
-        for layer in filter(is_4bit, self.model.modules()):
-            # Or a pass in eval mode would repack it for good, for a kernel that has no backward.
-            layer.support_avx512bf16_for_cpu = False
+        startup.prepare_model(self.model)
         handler: Any = self.callback_handler
         handler.callbacks.insert(0, _FirstCallback(self, self._link))
         handler.call_event = self._link.weights_readable()(handler.call_event)
@@ -177,17 +164,15 @@ class RolloutTrainer(_Base):
             return
         # Once FSDP1 has wrapped the model, it no longer shows which parameters are trained.
         if self._weights is None or not has_flat_shards(self.model):
-            self._weights = PolicyWeights(
-                model=lambda: self.model,
-                travels_as_adapter=self._can_send_adapter(),
-                trained_apart=trained_apart(self.model),
-            )
+            merge = self.args.merge_lora
+            self._weights = startup.policy_weights(lambda: self.model, merge, link.ranks)
         weights, name = self._weights, self._published_name
         servers = Servers(self.args._servers_config(self.compute_dtype, self._takes_turns))
         with ExitStack() as stack:
-            if self.args.rollout_server is None and not (name and name_describes(name, weights)):
-                saved = saved_for_server(weights, self.processing_class, servers.folder, link.ranks)
-                name = stack.enter_context(saved)
+            if self.args.rollout_server is None:
+                processor, folder = self.processing_class, servers.folder
+                loadable = startup.loadable(name, weights, processor, folder, link.ranks)
+                name = stack.enter_context(loadable)
             stack.enter_context(link.open(weights, servers, partial(self._open_servers, name)))
             yield
 
@@ -198,31 +183,22 @@ class RolloutTrainer(_Base):
             url = args.vllm_server_base_url.rstrip("/") if over_http else ""
             server = servers.reach(args.rollout_server, url)
         else:
-            flags = ["--http-port", "0"] * over_http + args._server_flags()
+            flags = ["--http-port", "0"] * self._needs_http + args._server_flags()
             server = servers.start(model, flags, "rollout_server.log", samples=True)
         info = server.wait()
         if over_http:
             check_same_server(server.target(), info.instance_id)
-        if info.dtype != self.compute_dtype:
-            logger.warning(
-                "The server computes in %s and the trainer in %s, which adds noise to the "
-                "importance ratios. Start the server with --dtype %s.",
-                *(info.dtype, self.compute_dtype, self.compute_dtype),
-            )
+        startup.warn_of_another_dtype(info, self.compute_dtype)
         return server
 
-    def _can_send_adapter(self) -> bool:
-        if not peft_configs(self.model) or self.args.merge_lora:
-            return False
-        obstacle = why_not_adapter(self.model)
-        if obstacle and self.accelerator.is_main_process:
-            logger.warning(
-                "Every sync sends merged weights, not the adapter, because %s.", obstacle
-            )
-        return not obstacle
-
     def _record(self, metric: str, values: torch.Tensor) -> None:
-        self._metrics["train"][metric].extend(values.tolist())
+        # A trainer that is not TRL's own may keep none.
+        if (metrics := getattr(self, "_metrics", None)) is not None:
+            metrics["train"][metric].extend(values.tolist())
+
+    @property
+    def _needs_http(self) -> bool:
+        return bool(self.args.transport == "http")
 
     @property
     def _steps_taken(self) -> int:

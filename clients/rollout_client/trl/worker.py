@@ -20,6 +20,8 @@ class AsyncRolloutWorker(GrpoWorkerBase):
     as it does in TRL.
     """
 
+    _loop_bases: tuple[type, ...] = ()
+
     def __init__(
         self,
         config: AsyncGRPOConfig,
@@ -46,7 +48,7 @@ class AsyncRolloutWorker(GrpoWorkerBase):
     def start(self) -> None:
         if self.transport != "vllm":
             target = self._target or self._configured_target()
-            self._use_loop(LoopFactory(self._users_loop, self.transport, target))
+            self._use_loop(LoopFactory(self._users_loop, self.transport, target, self._loop_bases))
         super().start()
 
     def _configured_target(self) -> Target:

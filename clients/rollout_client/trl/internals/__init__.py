@@ -5,6 +5,7 @@ copy of the function runs with that name bound to ours. The base classes here tu
 methods into the hooks that the rest of the adapter fills in.
 """
 
+import builtins
 import types
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -51,12 +52,24 @@ def require(
 def rebound(
     function: Any, texts: Mapping[str, str] | None = None, /, **names: object
 ) -> Callable[..., Any]:
-    """A copy of `function` with some of its globals, and of its literal `texts`, replaced."""
+    """A copy of `function` with some of its literal `texts` replaced, and some of its `names`.
+
+    Those are globals, or what it imports by itself.
+    """
+
+    def import_(
+        name: str, globals_: Any = None, locals_: Any = None, wanted: Any = (), level: int = 0
+    ) -> object:
+        module = builtins.__import__(name, globals_, locals_, wanted, level)
+        if names.keys().isdisjoint(wanted or ()):
+            return module
+        return types.SimpleNamespace(**vars(module) | names)
+
     code = function.__code__
     constants = ((texts or {}).get(c, c) if isinstance(c, str) else c for c in code.co_consts)
     copy = types.FunctionType(
         code.replace(co_consts=tuple(constants)),
-        function.__globals__ | names,
+        function.__globals__ | names | {"__builtins__": vars(builtins) | {"__import__": import_}},
         function.__name__,
         function.__defaults__,
         function.__closure__,

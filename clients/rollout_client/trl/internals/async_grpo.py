@@ -45,9 +45,14 @@ class AsyncGrpoBase(AsyncTrainerBase, grpo.AsyncGRPOTrainer):
         names["patch_tree_ops"] = partial(_patch_tree_ops, arguments["args"].device)
         rebound(grpo.AsyncGRPOTrainer.__init__, **names)(self, **arguments)
 
+    @property
+    def _has_versions(self) -> bool:
+        """Whether the worker reports the versions of each sample's tokens."""
+        return bool(self.args.transport == "grpc")
+
     def _build_dataloader(self) -> Any:
         build: Callable[..., Any] = grpo.AsyncGRPOTrainer.get_train_dataloader
-        if self.args.transport == "grpc":
+        if self._has_versions:
             build = rebound(build, DataCollatorForRollout=VersionCollator)
         return build(self)
 

@@ -46,7 +46,8 @@ class _VersionedLoop(grpo.AsyncRolloutLoop):
             if self._rollout_target.adapter and np.isnan(known).any():
                 sample.metrics[FROM_OUTSIDE] = True
             versions = np.nan_to_num(known, nan=group.model_version)
-            summary = map(float, (versions.min(), versions.mean(), versions.max()))
+            newest = max(versions.max(), vars(row)["newest_version"])
+            summary = map(float, (versions.min(), versions.mean(), newest))
             sample.metrics.update(zip(VERSION_KEYS, summary, strict=True))
         return samples
 

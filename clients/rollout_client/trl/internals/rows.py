@@ -55,6 +55,8 @@ def tree_inputs(packed: dict[str, torch.Tensor], device: torch.device) -> dict[s
 @dataclass(frozen=True)
 class VersionedTurn(grpo.TurnRecord):
     policy_versions: tuple[int, ...] = ()
+    newest_version: int = 0
+    """If those are only lower bounds, the upper one."""
 
 
 VERSION_KEYS = ("policy_version_oldest", "policy_version_mean", "policy_version_newest")
@@ -76,6 +78,7 @@ def chain_with_versions(rollout: grpo.Rollout) -> tuple[list[grpo.TrainingSequen
     for row, layout in zip(rows, layouts, strict=True):
         trained = np.asarray(layout.completion_mask, dtype=bool)
         vars(row)["policy_versions"] = np.asarray(layout.old_log_probs)[trained]
+        vars(row)["newest_version"] = max(getattr(turn, "newest_version", 0) for turn in turns)
     return rows, drifts
 
 
