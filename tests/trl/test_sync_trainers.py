@@ -43,7 +43,9 @@ def build(model_folder, address, tmp_path):
         settings |= {"rollout_server": address, "per_device_train_batch_size": 4} | changes
         settings |= {"output_dir": str(tmp_path), "gradient_checkpointing": False}
         peft = LoraConfig(r=4, target_modules="all-linear") if lora else None
-        given = {"peft_config": peft, "processing_class": tiny_tokenizer()}
+        tokenizer = tiny_tokenizer()
+        tokenizer.pad_token = tokenizer.eos_token
+        given = {"peft_config": peft, "processing_class": tokenizer}
         if kind in ("rloo", "gmpo"):
             trainer, config = (
                 (RLOOTrainer, RLOOConfig) if kind == "rloo" else (GMPOTrainer, GMPOConfig)
