@@ -6,7 +6,13 @@ import trl
 from transformers import HfArgumentParser
 from trl.experimental import async_distillation
 
-from rollout_client.trl import AsyncDistillationConfig, AsyncGRPOConfig, GRPOConfig
+from rollout_client.trl import (
+    AsyncDistillationConfig,
+    AsyncGRPOConfig,
+    DistillationConfig,
+    GRPOConfig,
+    RLOOConfig,
+)
 from rollout_grpc.serve import parse_arguments
 from tests.support.programs import ROOT
 from tests.trl.parts import config
@@ -15,6 +21,8 @@ URL, ADDRESS = "http://127.0.0.1:1", "127.0.0.1:1"
 PAIRS = [
     (AsyncGRPOConfig, trl.AsyncGRPOConfig),
     (GRPOConfig, trl.GRPOConfig),
+    (RLOOConfig, trl.RLOOConfig),
+    (DistillationConfig, trl.DistillationConfig),
     (AsyncDistillationConfig, async_distillation.AsyncDistillationConfig),
 ]
 
@@ -91,12 +99,21 @@ REFUSED = {
         ({"vllm_server_port": 1}, "address as rollout_server"),
         ({"vllm_gpu_memory_utilization": 0.5, "use_cpu": True}, "--kv-cache-tokens"),
         ({"vllm_gpu_memory_utilization": 0.5, "rollout_server": ADDRESS}, "with --gpu-memory"),
-        ({"vllm_structured_outputs_regex": "a", "top_k": 5}, "no structured outputs"),
+        ({"vllm_structured_outputs_regex": "a", "generation_kwargs": {"regex": "b"}}, "two values"),
         ({"use_transformers_continuous_batching": True}, "server does the sampling"),
         ({"rollout_server": ADDRESS, "vllm_max_model_length": 64}, "with --max-model-len"),
-        ({"generation_kwargs": {"logit_bias": {}}}, "has 'logit_bias'"),
+        ({"generation_kwargs": {"num_beams": 2}}, "has 'num_beams'.*It takes .*logit_bias"),
+        ({"generation_kwargs": {"n": 2}}, "has 'n'"),
+        ({"generation_kwargs": {"structured_outputs": {"grammar": "a"}}}, "'json', 'regex' or"),
+        ({"generation_kwargs": {"min_tokens": 9}, "max_completion_length": 8}, "min_tokens is 9"),
+        ({"generation_kwargs": {"temperature": 0}}, "temperature is 0"),
         ({"generation_kwargs": {"stop_token_ids": ["</a>"]}}, "stop_token_ids"),
     ],
+    RLOOConfig: [
+        ({"temperature": 0.0}, "temperature is 0"),
+        ({"vllm_server_base_url": URL}, "address as rollout_server"),
+    ],
+    DistillationConfig: [({"generation_kwargs": {"presence_penalty": 3}}, "presence_penalty")],
     AsyncDistillationConfig: [
         ({}, "no teacher"),
         ({"teacher_servers": ["a", "b"]}, "dict of them"),

@@ -6,11 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_client import GenerateOptions, Sample
-from rollout_client.prompts import as_token_ids
+from rollout_client.options import plain_options
 from rollout_client.training.sampler import Sampler
 from rollout_grpc.core.errors import PreconditionError
 
 _MAX_RESAMPLES = 64
+_LOWEST_BIAS = -100
+# These look at the completion so far, which a second call would take for part of the prompt.
+_STATEFUL = (
+    "bad_words",
+    "choices",
+    "frequency_penalty",
+    "json_schema",
+    "min_tokens",
+    "presence_penalty",
+    "regex",
+)
 
 
 @dataclass
@@ -54,13 +65,17 @@ class Batch:
         return [completion for group in groups for completion in group]
 
     async def _sample_group(self, sampler: Sampler, group: Group) -> list[Completion]:
-        stops = (
-            *as_token_ids("stop_token_ids", self.options["stop_token_ids"] or ()),
-            *self.banned,
-        )
-        options = self.options | {"stop_token_ids": stops, "images": group.images}
+        options = self.options | self._ban() | {"images": group.images}
         samples = await sampler.sample(group.prompt, **options | {"n": group.size})
         return await _all([self._finish(sampler, group.prompt, s, options) for s in samples])
+
+    def _ban(self) -> GenerateOptions:
+        """A stop leaves the other tokens' logprobs as they are, which a bias does not."""
+        given = plain_options(self.options)
+        if self.banned and any(given.get(option) for option in _STATEFUL):
+            biases = dict(given.get("logit_bias", ())) | dict.fromkeys(self.banned, _LOWEST_BIAS)
+            return {"logit_bias": biases}
+        return {"stop_token_ids": (*given.get("stop_token_ids", ()), *self.banned)}
 
     async def _finish(
         self, sampler: Sampler, prompt: list[int], sample: Sample, options: GenerateOptions

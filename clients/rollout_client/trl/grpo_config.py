@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trl.trainer.grpo_config import GRPOConfig as TrlConfig
 
+from rollout_client.options import plain_options
 from rollout_client.trl.sync_config import SyncArguments
 
 # TRL reads these from the config when it decides whether to ask for each token's candidates.
@@ -51,7 +52,7 @@ class GRPOConfig(SyncArguments, TrlConfig):
 
     def _why_no_correction(self) -> str | None:
         """A ratio that is far from 1 on equal weights would have TRL mask the whole sequence."""
-        given = self._generation_kwargs()
+        given = plain_options(self._generation_kwargs())
         changes = {
             "repetition_penalty": self.repetition_penalty != 1,
             "the temperature in generation_kwargs": (
@@ -63,8 +64,7 @@ class GRPOConfig(SyncArguments, TrlConfig):
         if not self._has_top_k:
             if self.top_p < 1 or self.min_p:
                 return "top_p and min_p need a top_k, such as 512, to bound each token's candidates"
-            # The ids may be an array, which has no truth value.
-            if masks := [n for n in _MASKS if n in given and (n.endswith("ids") or given[n])]:
+            if masks := [name for name in _MASKS if given.get(name)]:
                 return f"{masks[0]} needs a top_k, such as 512, to bound each token's candidates"
         if self.loss_type == "vespo" and "token" not in self.vllm_importance_sampling_mode:
             return "the VESPO loss needs a vllm_importance_sampling_mode for single tokens"

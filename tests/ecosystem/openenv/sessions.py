@@ -1,5 +1,7 @@
 """OpenEnv sessions for the harness trainer. It is a module, because TRL's worker imports it."""
 
+import os
+
 import httpx
 from openai import OpenAI
 from openenv.core.env_server.mcp_types import Tool
@@ -85,6 +87,12 @@ class AgentSessions(ResourceSessionFactory):
     def create(self, task, seed=None, episode_id=None):
         engine = {"llm_url": self.llm_url, "api_key": self.api_key, "sampling": self._sampling}
         return AgentSession(task, self._proxy, engine | {"model": self._fixed_model or self.model})
+
+
+def logged(log, factory, **arguments):
+    """A forked worker's output goes where pytest does not look."""
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    return factory(**arguments)
 
 
 def sessions_without_an_address(sampling):

@@ -5,6 +5,7 @@ import socket
 import threading
 from functools import partial
 from multiprocessing import context
+from pathlib import Path
 
 import pytest
 import uvicorn
@@ -19,6 +20,8 @@ from tests.support.models import save_checkpoint, tiny_model
 from tests.support.servers import running_server
 from tests.trl import parts
 from tests.trl.parts import GAP, prompts, steps
+
+HTTP = r"^HTTP on (\S+)"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,6 +47,7 @@ def proxy():
 @pytest.fixture(scope="module")
 def engine(model_folder):
     with running_server(model_folder, "--http-port", "0") as server:
+        server.url = server.wait_for(HTTP)[1]
         yield server
 
 
@@ -52,27 +56,28 @@ def trainer_for(model, factory, folder, lora=False, changes=None, **arguments):
     settings |= {"token_budget": 400, "max_staleness": 2, "max_concurrent_rollouts": 8}
     args = HarnessAsyncGRPOConfig(str(folder), **settings | (changes or {}))
     peft = LoraConfig(r=4, target_modules="all-linear") if lora else None
+    factory = partial(sessions.logged, folder / "worker.log", factory)
     return HarnessAsyncGRPOTrainer(model, factory, prompts(), args, peft_config=peft, **arguments)
 
 
-def train_and_check(trainer, capfd):
+def train_and_check(trainer):
     parts.train_and_compare(trainer)
     assert steps(trainer)[0][GAP] < 1e-3
     assert steps(trainer)[0]["sample/true_staleness_max"] == 0
     for taken, step in enumerate(steps(trainer)):
         assert 0 <= step["sample/true_staleness_mean"] <= step["sample/true_staleness_max"] <= taken
-    assert "Traceback" not in "".join(capfd.readouterr())
+    assert "Traceback" not in Path(trainer.args.output_dir, "worker.log").read_text()
 
 
 @pytest.mark.parametrize(("lora", "own_server"), [(True, True), (True, False), (False, True)])
 def test_an_outside_agent_samples_from_the_policy(
-    lora, own_server, model_folder, proxy, engine, tmp_path, capfd
+    lora, own_server, model_folder, proxy, engine, tmp_path
 ):
     url, address = ("", None) if own_server else (engine.url, engine.address)
     factory = partial(sessions.AgentSessions, proxy, llm_url=url, model=model_folder)
     changes = {"rollout_server": address, "temperature": 0.8}
     trainer = trainer_for(model_folder, factory, tmp_path, lora, changes)
-    train_and_check(trainer, capfd)
+    train_and_check(trainer)
     assert trainer.rollout_adapter == ("trl-policy" if lora else "")
     assert steps(trainer)[0]["rollout/turns_max"] == 2
 
@@ -94,7 +99,7 @@ def test_an_agents_logprobs_are_the_trained_adapters_and_not_the_bases(
     assert step["sample/true_staleness_max"] == 0
 
 
-def test_trl_samples_each_turn_for_an_adapter_with_tools(tmp_path, capfd):
+def test_trl_samples_each_turn_for_an_adapter_with_tools(tmp_path):
     trainer = trainer_for(
         tiny_model("qwen3"),
         sessions.Sessions,
@@ -104,7 +109,7 @@ def test_trl_samples_each_turn_for_an_adapter_with_tools(tmp_path, capfd):
         processing_class=parts.tool_tokenizer(),
         harness_adapter=MCPHarnessAdapter(),
     )
-    train_and_check(trainer, capfd)
+    train_and_check(trainer)
     assert any(step.get("tools/double/call_count") for step in steps(trainer))
 
 
@@ -117,7 +122,9 @@ def test_an_agent_that_asks_for_the_base_ends_the_run(model_folder, proxy, engin
 
 def test_an_agent_on_another_server_ends_the_run(model_folder, proxy, engine, server, tmp_path):
     factory = partial(sessions.AgentSessions, proxy, llm_url=engine.url, model=model_folder)
-    trainer = trainer_for(model_folder, factory, tmp_path, False, {"rollout_server": server.address})
+    trainer = trainer_for(
+        model_folder, factory, tmp_path, False, {"rollout_server": server.address}
+    )
     with pytest.raises(RuntimeError, match="has sampled, but not from the server at"):
         trainer.train()
 
@@ -134,6 +141,6 @@ def test_openenv_measures_the_logprobs_as_those_that_were_sampled_from(tmp_path)
     model.lm_head.weight.data *= 20
     folder = save_checkpoint(model, tmp_path / "sharp")
     with running_server(folder, "--http-port", "0") as server:
-        report = validate_llm(server.url, folder)
+        report = validate_llm(server.wait_for(HTTP)[1], folder)
     assert (report.capture_level, report.logprobs_mode) == ("tokens", "processed")
     assert [finding for finding in report.findings if "RAW" in finding] == []

@@ -1,0 +1,1 @@
+from tests.support.trainers import address, own_servers  # noqa: F401
