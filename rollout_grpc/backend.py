@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.cuda_driver import Gpu
 from rollout_grpc.core.errors import RolloutError
+from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
@@ -64,6 +65,9 @@ class Backend(Protocol):
 
     def score(self, request: ScoreRequest) -> AsyncGenerator[Scores, None]:
         """The scored positions, in order."""
+
+    def export_weights(self, adapter: str) -> AsyncGenerator[FilePiece, None]:
+        """The files of a checkpoint with the served weights, or of a PEFT folder with `adapter`."""
 
     async def pause(self, lease_seconds: float) -> None:
         """Returns once nothing is computed any more, except what an update has to wait for."""

@@ -14,6 +14,7 @@ import torch
 
 from rollout_grpc.core.control import SleepLevel, check_lease
 from rollout_grpc.core.errors import RolloutError, ServerError
+from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
@@ -24,6 +25,7 @@ from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.engine.output_queue import OutputQueue, Pacer
 from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
 from rollout_grpc.engine.queueing import QueueLimit
+from rollout_grpc.updates.checkpoint_files import checkpoint_files
 from rollout_grpc.updates.manager import WeightUpdates
 
 Progress = Callable[[str], None]
@@ -141,6 +143,11 @@ class LocalBackend:
                     assert isinstance(output, ScoreOutput)
                     unscored -= len(output.logprobs)
                     yield output.to_piece()
+
+    async def export_weights(self, adapter: str) -> AsyncGenerator[FilePiece, None]:
+        export = await self.weights.export(adapter, checkpoint=True)
+        async for piece in checkpoint_files(export, self._parts.side_files, self._options.model):
+            yield piece
 
     async def pause(self, lease_seconds: float) -> None:
         check_lease(lease_seconds)

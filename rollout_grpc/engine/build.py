@@ -19,6 +19,7 @@ from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.conventions import has_dynamic_rope, longest_context, stated_context
 from rollout_grpc.model.devices import fast_dtype, free_memory, pick_device, use_device
 from rollout_grpc.model.loading import Checkpoint
+from rollout_grpc.model.side_files import read_side_files
 from rollout_grpc.multimodal.loading import load_preprocessors
 from rollout_grpc.runners.interface import Capabilities, Runner
 from rollout_grpc.runners.selection.select import RunnerConfig, select_runner
@@ -51,6 +52,7 @@ class EngineParts:
     runner: str
     runner_reason: str
     accepts_images: bool
+    side_files: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         runner=selected.name,
         runner_reason=selected.reason,
         accepts_images=selected.images is not None,
+        side_files=read_side_files(checkpoint, codec.tokenizer, served_dtype),
     )
 
 

@@ -167,6 +167,10 @@ class Checkpoint:
         converted.add_bos_token = True
         return converted
 
+    def local_folder(self) -> Path:
+        """For a model from the Hub, the one in its cache that holds the files read so far."""
+        return self._folder or Path(str(self._file("config.json"))).parent
+
     def _file(self, name: str) -> str | None:
         return cached_file(
             self.source,

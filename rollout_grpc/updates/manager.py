@@ -12,6 +12,7 @@ from rollout_grpc.core.info import UpdateTotals
 from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpdate
 from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.engine import Engine
+from rollout_grpc.updates.checkpoint_files import checkpoint_tensors
 from rollout_grpc.updates.commit_log import CommitLog, LogEntry, RepeatedUpdate, UpdateLock
 from rollout_grpc.updates.export import Export, spec_of
 from rollout_grpc.updates.staged import SPOILED, StagedAdapter, StagedUpdate, StagedWeights
@@ -79,7 +80,7 @@ class WeightUpdates:
 
         return await self._thread.run(read) if digests or checkpoint or adapter else read()
 
-    async def export(self, adapter: str = "") -> Export:
+    async def export(self, adapter: str = "", *, checkpoint: bool = False) -> Export:
         """The model's weights or an adapter, with the version that they are served as."""
 
         def read() -> Export:
@@ -92,10 +93,10 @@ class WeightUpdates:
             store, swaps = self._store, self._store.swaps
             if not self._served:
                 raise PreconditionError("The server holds no usable weights to read.")
+            own = [spec_of(t.name, store.like(t.name)) for t in store.tensors], store.served
             return Export(
                 Manifest(policy_version=self._engine.policy_version),
-                [spec_of(t.name, store.like(t.name)) for t in store.tensors],
-                store.served,
+                *(checkpoint_tensors(store) if checkpoint else own),
                 self._thread,
                 lambda: self._served and store.swaps == swaps,
             )

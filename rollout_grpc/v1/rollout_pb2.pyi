@@ -1171,6 +1171,55 @@ class StreamWeightsResponse(_message.Message):
 Global___StreamWeightsResponse: _TypeAlias = StreamWeightsResponse  # noqa: Y015
 
 @_typing.final
+class ExportWeightsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    """Send this adapter, as PEFT saves one, and not the model's own weights."""
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportWeightsRequest: _TypeAlias = ExportWeightsRequest  # noqa: Y015
+
+@_typing.final
+class ExportWeightsResponse(_message.Message):
+    """The next bytes of a file. A file's pieces follow each other."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    """Its path inside the checkpoint's folder, such as `config.json`."""
+    data: _builtins.bytes
+    policy_version: _builtins.int
+    """The same on every piece."""
+    def __init__(
+        self,
+        *,
+        file: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        policy_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "file", b"file", "policy_version", b"policy_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportWeightsResponse: _TypeAlias = ExportWeightsResponse  # noqa: Y015
+
+@_typing.final
 class DescribeWeightsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

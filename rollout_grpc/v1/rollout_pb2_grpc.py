@@ -55,6 +55,11 @@ class RolloutServiceStub(object):
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.SerializeToString,
                 response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsResponse.FromString,
                 _registered_method=True)
+        self.ExportWeights = channel.unary_stream(
+                '/rollout_grpc.v1.RolloutService/ExportWeights',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.ExportWeightsRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.ExportWeightsResponse.FromString,
+                _registered_method=True)
         self.GetServerInfo = channel.unary_unary(
                 '/rollout_grpc.v1.RolloutService/GetServerInfo',
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.GetServerInfoRequest.SerializeToString,
@@ -121,6 +126,14 @@ class RolloutServiceServicer(object):
 
     def DescribeWeights(self, request, context):
         """Lists the served tensors, with their digests if asked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportWeights(self, request, context):
+        """Sends the served weights as the files of a checkpoint. It holds up no update, and fails with
+        ABORTED if one is committed meanwhile. The files are whole only if the call succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -197,6 +210,11 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.DescribeWeights,
                     request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.FromString,
                     response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsResponse.SerializeToString,
+            ),
+            'ExportWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportWeights,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.ExportWeightsRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.ExportWeightsResponse.SerializeToString,
             ),
             'GetServerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetServerInfo,
@@ -343,6 +361,33 @@ class RolloutService(object):
             '/rollout_grpc.v1.RolloutService/DescribeWeights',
             rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.SerializeToString,
             rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/ExportWeights',
+            rollout__grpc_dot_v1_dot_rollout__pb2.ExportWeightsRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.ExportWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

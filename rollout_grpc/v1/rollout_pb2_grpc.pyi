@@ -44,6 +44,10 @@ class RolloutServiceStub:
     """
     DescribeWeights: _grpc.UnaryStreamMultiCallable[_rollout_pb2.DescribeWeightsRequest, _rollout_pb2.DescribeWeightsResponse]
     """Lists the served tensors, with their digests if asked."""
+    ExportWeights: _grpc.UnaryStreamMultiCallable[_rollout_pb2.ExportWeightsRequest, _rollout_pb2.ExportWeightsResponse]
+    """Sends the served weights as the files of a checkpoint. It holds up no update, and fails with
+    ABORTED if one is committed meanwhile. The files are whole only if the call succeeds.
+    """
     GetServerInfo: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.GetServerInfoRequest, _rollout_pb2.GetServerInfoResponse]
     """Describes the served model, the server's limits and its load."""
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.UnloadAdapterRequest, _rollout_pb2.UnloadAdapterResponse]
@@ -75,6 +79,10 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     """
     DescribeWeights: _aio.UnaryStreamMultiCallable[_rollout_pb2.DescribeWeightsRequest, _rollout_pb2.DescribeWeightsResponse]  # type: ignore[assignment]
     """Lists the served tensors, with their digests if asked."""
+    ExportWeights: _aio.UnaryStreamMultiCallable[_rollout_pb2.ExportWeightsRequest, _rollout_pb2.ExportWeightsResponse]  # type: ignore[assignment]
+    """Sends the served weights as the files of a checkpoint. It holds up no update, and fails with
+    ABORTED if one is committed meanwhile. The files are whole only if the call succeeds.
+    """
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_rollout_pb2.GetServerInfoRequest, _rollout_pb2.GetServerInfoResponse]  # type: ignore[assignment]
     """Describes the served model, the server's limits and its load."""
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_rollout_pb2.UnloadAdapterRequest, _rollout_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
@@ -127,6 +135,16 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rollout_pb2.DescribeWeightsResponse], _abc.AsyncIterator[_rollout_pb2.DescribeWeightsResponse]]:
         """Lists the served tensors, with their digests if asked."""
+
+    @_abc_1.abstractmethod
+    def ExportWeights(
+        self,
+        request: _rollout_pb2.ExportWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_rollout_pb2.ExportWeightsResponse], _abc.AsyncIterator[_rollout_pb2.ExportWeightsResponse]]:
+        """Sends the served weights as the files of a checkpoint. It holds up no update, and fails with
+        ABORTED if one is committed meanwhile. The files are whole only if the call succeeds.
+        """
 
     @_abc_1.abstractmethod
     def GetServerInfo(

@@ -32,7 +32,8 @@ class Conversion:
     """The shapes, by name."""
     targets: tuple[str, ...]
     _loader: "_Loader | None"
-    _saver: Any
+    saver: Any
+    """The model itself, if it saves in this form."""
 
     @property
     def only_renames(self) -> bool:
@@ -45,7 +46,7 @@ class Conversion:
     def split(self, targets: Tensors) -> Tensors:
         if self.only_renames:
             return dict(zip(self.parts, targets.values(), strict=True))
-        return _save(self._saver, targets)
+        return _save(self.saver, targets)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from rollout_grpc.cluster.replicas.summary import summarise
 from rollout_grpc.cluster.replicas.weights import FleetWeights
 from rollout_grpc.core.control import SleepLevel, check_lease
 from rollout_grpc.core.errors import PreconditionError, RolloutError
+from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
@@ -95,6 +96,13 @@ class ReplicatedBackend:
                 )
             self._desired.sleep_level = SleepLevel.AWAKE
             await self._fleet.call_all(Operations.wake)
+
+    async def export_weights(self, adapter: str) -> AsyncGenerator[FilePiece, None]:
+        await self._fleet.wait_for_replica()
+        link = min(self._fleet.ready, key=lambda other: other.load)
+        async with aclosing(link.stream(Operations.export_weights, adapter)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def unload_adapter(self, name: str) -> None:
         await self._fleet.wait_for_replica()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rollout_grpc.cluster.replicas.buckets import BucketPacker, BucketRef, PutBucket
 from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
@@ -70,6 +71,9 @@ class Operations:
     async def describe(self, digests: bool, adapter: str, checkpoint: bool) -> ServedWeights:
         weights = self._backend.weights
         return await weights.describe(digests=digests, adapter=adapter, checkpoint=checkpoint)
+
+    def export_weights(self, adapter: str) -> AsyncGenerator[FilePiece, None]:
+        return self._backend.export_weights(adapter)
 
     async def begin_export(self) -> Manifest:
         """The manifest of the model's own weights, as a whole update."""
