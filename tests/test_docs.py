@@ -30,12 +30,19 @@ RUN_ELSEWHERE = {
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page not in RUN_ELSEWHERE and blocks(PAGES[page], "python")]
 )
-def test_a_pages_python_runs_from_top_to_bottom(page, server, model_folder, tmp_path, monkeypatch):
+def test_a_pages_python_runs_from_top_to_bottom(
+    page, server, client, model_folder, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     script = "\n".join(blocks(PAGES[page], "python"))
     assert DEFAULT_ADDRESS in script, "Name the address, so that the test can put its own there."
     script = script.replace(DEFAULT_ADDRESS, server.address).replace(DEFAULT_MODEL, model_folder)
-    exec(compile(script, page, "exec"), {"__name__": "__main__"})
+    version = client.info().policy_version
+    try:
+        exec(compile(script, page, "exec"), {"__name__": "__main__"})
+    finally:
+        if "optimizer.step" in script:
+            client.push_weights(model_folder, policy_version=version)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +68,11 @@ def test_a_command_works(line, request):
             parse_arguments(flags)
         case ["pip", "install", requirement]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-            assert requirement in [".", *(f".[{x}]" for x in project["optional-dependencies"])]
+            assert requirement in [
+                ".",
+                "./clients",
+                *(f".[{x}]" for x in project["optional-dependencies"]),
+            ]
         case _:
             pytest.fail("No test runs this command.")
 

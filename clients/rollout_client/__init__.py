@@ -1,6 +1,7 @@
 """The typed client of a rollout server. Importing it imports neither torch nor transformers."""
 
 from rollout_client.async_client import AsyncRolloutClient
+from rollout_client.batch import TokenBatch, to_batch
 from rollout_client.calls import GenerateOptions, join_samples
 from rollout_client.client import RolloutClient
 from rollout_client.episodes import EpisodeOptions
@@ -70,6 +71,7 @@ __all__ = [
     "ServerInfo",
     "SleepLevel",
     "Tls",
+    "TokenBatch",
     "ToolCall",
     "TopLogprobs",
     "UnauthenticatedError",
@@ -80,5 +82,6 @@ __all__ = [
     "WeightSource",
     "WeightUpdate",
     "join_samples",
+    "to_batch",
     "why_not_adapter",
 ]

@@ -1,13 +1,15 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from rollout_client import calls
+from rollout_client import calls, many
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
@@ -16,6 +18,7 @@ from rollout_client.failures import explain_wait
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import DIAGNOSIS_SECONDS, Attempts, ReadyAttempts
+from rollout_client.saving import save_weights
 from rollout_client.security import Tls
 from rollout_client.weights import push, verify
 from rollout_client.weights.cancellation import run_off_loop
@@ -64,11 +67,25 @@ class AsyncRolloutClient(AsyncEpisodes):
     ) -> tuple[Sample, ...]:
         """Samples `n` completions of one prompt: token ids, text or chat messages."""
         request = calls.generate_message(prompt, options, stream=False)
-        attempts = Attempts(self._connection, timeout, "sampling")
-        pieces = self._read(
-            self._connection.aio_stub.Generate, request, sample_from_message, attempts
-        )
-        return calls.join_samples([piece async for piece in pieces])
+        return await self._generate(timeout, request)
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        per_prompt: Iterable[GenerateOptions] | None = None,
+        max_concurrency: int | None = None,
+        progress_bar: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[tuple[Sample, ...]]:
+        """`generate` for each prompt, in order. The first failure stops the rest, and is raised.
+
+        Prompt `i` gets the seed `seed + i`, and `per_prompt[i]` over the other options. `timeout`
+        is each call's. The bar is shown by default on a terminal.
+        """
+        work = many.generating(prompts, options, per_prompt, max_concurrency, progress_bar)
+        return await work.run_async(partial(self._generate, timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -96,11 +113,37 @@ class AsyncRolloutClient(AsyncEpisodes):
         request = calls.score_message(
             token_ids, k, start, temperature, min_policy_version, adapter, images, request_id
         )
-        attempts = Attempts(self._connection, timeout, "scoring")
-        pieces = self._read(
-            self._connection.aio_stub.ScoreTopK, request, scores_from_message, attempts
+        return await self._score(timeout, request)
+
+    async def score_many(
+        self,
+        sequences: Iterable[TokenIds],
+        *,
+        k: int = 0,
+        start: int | Iterable[int] = 1,
+        temperature: float = 1.0,
+        min_policy_version: int = 0,
+        adapter: str | None = None,
+        images: Iterable[Sequence[Image] | None] | None = None,
+        request_id: str | None = None,
+        max_concurrency: int | None = None,
+        progress_bar: bool | None = None,
+        timeout: float | None = None,
+    ) -> list[Scores]:
+        """`score_top_k` for each sequence, in order. `images` has an entry each, as `start` may."""
+        work = many.scoring(
+            sequences,
+            start,
+            images,
+            max_concurrency,
+            progress_bar,
+            k=k,
+            temperature=temperature,
+            min_policy_version=min_policy_version,
+            adapter=adapter,
+            request_id=request_id,
         )
-        return calls.join_scores([piece async for piece in pieces])
+        return await work.run_async(partial(self._score, timeout))
 
     async def push_weights(
         self, source: WeightSource, *, timeout: float | None = None, **options: Unpack[PushOptions]
@@ -125,6 +168,19 @@ class AsyncRolloutClient(AsyncEpisodes):
                 self._connection, source, timeout=timeout, cancellation=stop, **options
             )
         )
+
+    async def save_weights(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        adapter: str | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Writes the served weights as a checkpoint, all or nothing, and returns their version.
+
+        `folder` must be new or empty. With `adapter`, it gets that LoRA, as PEFT saves one.
+        """
+        return await run_off_loop(partial(save_weights, self._connection, folder, adapter, timeout))
 
     async def list_adapters(self, *, timeout: float | None = None) -> tuple[AdapterInfo, ...]:
         """The LoRA adapters that are loaded."""
@@ -189,6 +245,22 @@ class AsyncRolloutClient(AsyncEpisodes):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r})"
+
+    async def _generate(
+        self, timeout: float | None, request: pb.GenerateRequest
+    ) -> tuple[Sample, ...]:
+        attempts = Attempts(self._connection, timeout, "sampling")
+        pieces = self._read(
+            self._connection.aio_stub.Generate, request, sample_from_message, attempts
+        )
+        return calls.join_samples([piece async for piece in pieces])
+
+    async def _score(self, timeout: float | None, request: pb.ScoreTopKRequest) -> Scores:
+        attempts = Attempts(self._connection, timeout, "scoring")
+        pieces = self._read(
+            self._connection.aio_stub.ScoreTopK, request, scores_from_message, attempts
+        )
+        return calls.join_scores([piece async for piece in pieces])
 
     async def _info(self, attempts: Attempts) -> ServerInfo:
         method = self._connection.aio_stub.GetServerInfo

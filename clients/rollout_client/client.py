@@ -1,12 +1,14 @@
 """The blocking client."""
 
+import os
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from rollout_client import calls
+from rollout_client import calls, many
 from rollout_client.address import DEFAULT_ADDRESS
 from rollout_client.calls import GenerateOptions
 from rollout_client.connection import DEFAULT_RETRIES, DEFAULT_TIMEOUT, Connection
@@ -15,8 +17,10 @@ from rollout_client.failures import explain_wait
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.retries import DIAGNOSIS_SECONDS, Attempts, ReadyAttempts
+from rollout_client.saving import save_weights
 from rollout_client.security import Tls
 from rollout_client.weights import push, verify
+from rollout_client.weights.cancellation import Cancellation
 from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.errors import DeadlineExceededError, RolloutError
@@ -68,9 +72,25 @@ class RolloutClient(Episodes):
     ) -> tuple[Sample, ...]:
         """Samples `n` completions of one prompt: token ids, text or chat messages."""
         request = calls.generate_message(prompt, options, stream=False)
-        attempts = Attempts(self._connection, timeout, "sampling")
-        method = self._connection.stub.Generate
-        return calls.join_samples(self._read(method, request, sample_from_message, attempts))
+        return self._generate(timeout, request)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        per_prompt: Iterable[GenerateOptions] | None = None,
+        max_concurrency: int | None = None,
+        progress_bar: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[tuple[Sample, ...]]:
+        """`generate` for each prompt, in order. The first failure stops the rest, and is raised.
+
+        Prompt `i` gets the seed `seed + i`, and `per_prompt[i]` over the other options. `timeout`
+        is each call's. The bar is shown by default on a terminal.
+        """
+        work = many.generating(prompts, options, per_prompt, max_concurrency, progress_bar)
+        return work.run(partial(self._generate, timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -98,9 +118,37 @@ class RolloutClient(Episodes):
         request = calls.score_message(
             token_ids, k, start, temperature, min_policy_version, adapter, images, request_id
         )
-        attempts = Attempts(self._connection, timeout, "scoring")
-        method = self._connection.stub.ScoreTopK
-        return calls.join_scores(list(self._read(method, request, scores_from_message, attempts)))
+        return self._score(timeout, request)
+
+    def score_many(
+        self,
+        sequences: Iterable[TokenIds],
+        *,
+        k: int = 0,
+        start: int | Iterable[int] = 1,
+        temperature: float = 1.0,
+        min_policy_version: int = 0,
+        adapter: str | None = None,
+        images: Iterable[Sequence[Image] | None] | None = None,
+        request_id: str | None = None,
+        max_concurrency: int | None = None,
+        progress_bar: bool | None = None,
+        timeout: float | None = None,
+    ) -> list[Scores]:
+        """`score_top_k` for each sequence, in order. `images` has an entry each, as `start` may."""
+        work = many.scoring(
+            sequences,
+            start,
+            images,
+            max_concurrency,
+            progress_bar,
+            k=k,
+            temperature=temperature,
+            min_policy_version=min_policy_version,
+            adapter=adapter,
+            request_id=request_id,
+        )
+        return work.run(partial(self._score, timeout))
 
     def push_weights(
         self, source: WeightSource, *, timeout: float | None = None, **options: Unpack[PushOptions]
@@ -122,6 +170,19 @@ class RolloutClient(Episodes):
     ) -> int:
         """Returns the served version if it is `source`, else raises `WeightMismatchError`."""
         return verify.verify_weights(self._connection, source, timeout=timeout, **options)
+
+    def save_weights(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        adapter: str | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Writes the served weights as a checkpoint, all or nothing, and returns their version.
+
+        `folder` must be new or empty. With `adapter`, it gets that LoRA, as PEFT saves one.
+        """
+        return save_weights(self._connection, folder, adapter, timeout, Cancellation())
 
     def list_adapters(self, *, timeout: float | None = None) -> tuple[AdapterInfo, ...]:
         """The LoRA adapters that are loaded."""
@@ -183,6 +244,21 @@ class RolloutClient(Episodes):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r})"
 
+    def _generate(
+        self, timeout: float | None, request: pb.GenerateRequest, stop: Cancellation | None = None
+    ) -> tuple[Sample, ...]:
+        attempts = Attempts(self._connection, timeout, "sampling")
+        method = self._connection.stub.Generate
+        return calls.join_samples(self._read(method, request, sample_from_message, attempts, stop))
+
+    def _score(
+        self, timeout: float | None, request: pb.ScoreTopKRequest, stop: Cancellation | None = None
+    ) -> Scores:
+        attempts = Attempts(self._connection, timeout, "scoring")
+        method = self._connection.stub.ScoreTopK
+        pieces = self._read(method, request, scores_from_message, attempts, stop)
+        return calls.join_scores(list(pieces))
+
     def _info(self, attempts: Attempts) -> ServerInfo:
         method = self._connection.stub.GetServerInfo
         return info_from_message(self._call(method, pb.GetServerInfoRequest(), attempts))
@@ -220,6 +296,7 @@ class RolloutClient(Episodes):
         request: _Request,
         convert: Callable[[_Reply], _Value],
         attempts: Attempts,
+        stop: Cancellation | None = None,
         *,
         live: bool = False,
     ) -> Generator[_Value, None, None]:
@@ -228,6 +305,8 @@ class RolloutClient(Episodes):
         while True:
             self._connection.check_open()
             call = method(request, attempts.remaining(), self._connection.metadata)
+            if stop:
+                stop.watch(call)
             held = []
             try:
                 for reply in call:
@@ -241,7 +320,7 @@ class RolloutClient(Episodes):
                     pause = attempts.pause_after(error, delivered=delivered)
                 except DeadlineExceededError as late:
                     raise self._explain(late, request) from None
-                time.sleep(pause)
+                (stop.check if stop else time.sleep)(pause)
             else:
                 yield from held
                 return

@@ -120,6 +120,11 @@ def test_a_replica_that_dies_in_any_phase_of_an_update_catches_up(rig, models):
     assert rig.client.info().updates.count == 4
 
 
+def test_a_replica_sends_the_weights_to_be_saved(rig, models, tmp_path):
+    rig.client.push_weights(models[1])
+    assert rig.client.save_weights(tmp_path) == rig.client.verify_weights(tmp_path) == 1
+
+
 def test_nothing_is_committed_until_all_have_staged(rig, models, pool):
     slow, quick = rig.actors
     slow.held_at = "prepare"

@@ -9,6 +9,7 @@ import pytest
 
 from rollout_client import RolloutClient
 from rollout_grpc.core.errors import InvalidRequestError, RolloutError
+from tests.client.test_saving import assert_saved_alike
 from tests.cluster.parts import (
     PROMPT,
     all_ended,
@@ -59,6 +60,12 @@ def test_it_matches_the_oracle_before_and_after_an_update(client, models):
         scored = [position.logprob for position in client.score_top_k(PROMPT).positions]
         assert scored == pytest.approx(oracle_logprobs(model, PROMPT[:1], PROMPT[1:]), abs=1e-3)
         assert client.verify_weights(model) == version
+
+
+def test_the_shards_are_saved_as_one_checkpoint(client, models, tmp_path):
+    client.push_weights(models[1])
+    client.save_weights(tmp_path / "saved")
+    assert_saved_alike(tmp_path / "saved", save_checkpoint(models[1], tmp_path / "expected"))
 
 
 def test_a_rank_holds_half_of_every_projection_and_half_of_the_experts(server, models):

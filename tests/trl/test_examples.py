@@ -73,7 +73,7 @@ def test_the_plain_loop_raises_the_reward(run, checkpoint, tmp_path):
         output = run(ROOT / "examples/grpo_loop.py", *flags, "--steps", 8)
         with pytest.raises(WeightMismatchError):
             client.verify_weights(checkpoint)
-    rewards, ratios = zip(*re.findall(r"reward ([\d.]+) +last ratio ([\d.]+)", output), strict=True)
+    rewards, ratios = zip(*re.findall(r"reward ([\d.]+) +ratio ([\d.]+)", output), strict=True)
     assert float(rewards[-1]) > float(rewards[0]) + 0.2
     assert list(map(float, ratios)) == pytest.approx([1] * 8, abs=1e-3)
 
