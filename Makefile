@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Compiling only the modules that get imported, when they are, halves the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-cuda lint format demo bench gpu-bundle gpu-check families soak stubs setup pins test-floor grpcurl
+.PHONY: test test-cuda test-ecosystem lint format demo bench gpu-bundle gpu-check families soak stubs setup pins test-floor grpcurl
 
 test: lint grpcurl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -68,6 +68,25 @@ test-floor: .venv-floor/.ready grpcurl
 	.venv-floor/bin/python -m pytest $(FLOOR_TESTS)
 
 FLOOR_TESTS ?= --ignore tests/trl --ignore tests/cluster
+
+# Each stack gets an environment of its own, since its pins conflict with ours. Those with the light
+# client run their servers from .venv. The package is installed afresh, as a user would get it.
+STACKS ?= jax verl openenv
+ENVS ?= .
+WHOLE_PACKAGE := ".[http,trl]"
+package_for = $(if $(filter openenv,$1),$(WHOLE_PACKAGE),./clients)
+
+test-ecosystem: $(STACKS:%=test-ecosystem-%)
+
+test-ecosystem-%: setup $(ENVS)/.venv-%/.ready
+	$(ENVS)/.venv-$*/bin/python -m pip install --quiet --no-deps --force-reinstall $(call package_for,$*)
+	ROLLOUT_SERVER_PYTHON=$(abspath $(BIN))/python $(ENVS)/.venv-$*/bin/pytest tests/ecosystem/$*
+
+.PRECIOUS: $(ENVS)/.venv-%/.ready
+$(ENVS)/.venv-%/.ready: requirements/ecosystem/%.txt pyproject.toml clients/pyproject.toml
+	@$(NEW_VENV)
+	$(@D)/bin/python -m pip install --no-compile --requirement $< $(call package_for,$*) pytest pytest-timeout
+	@touch $@
 
 NEW_VENV = test -x $(@D)/bin/python || { \
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "This needs Python 3.11 or newer. Name one, as in: make test PYTHON=python3.11")' \

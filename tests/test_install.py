@@ -3,8 +3,11 @@
 import json
 import shutil
 import sys
+import tomllib
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
 from tests.support.programs import ROOT, run
@@ -21,6 +24,19 @@ print(json.dumps({
     "files": [rollout_client.__file__, rollout_grpc.__file__],
     "samples": [(sample.token_ids, sample.logprobs) for sample in samples],
 }))
+"""
+
+LIGHT_SESSION = """
+import sys
+address, folder, *lacking = sys.argv[1:]
+sys.modules.update(dict.fromkeys(lacking))
+import rollout_client, rollout_client.training
+from rollout_client.cli.main import main
+with rollout_client.RolloutClient(address, timeout=60) as client:
+    rollout_client.to_batch(client.generate_many(["a", "b"], max_tokens=2))
+    client.save_weights("saved")
+    client.verify_weights("saved")
+sys.exit(main(["verify", folder, "--address", address]))
 """
 
 
@@ -44,6 +60,36 @@ def package_files(folder):
         for path in folder.rglob("*")
         if path.is_file() and path.suffix != ".pyc"
     }
+
+
+def test_the_light_client_has_the_same_files_and_needs_only_what_it_declares(
+    repository, server, model_folder, tmp_path
+):
+    flags = [
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-compile",
+        "--target",
+        tmp_path,
+    ]
+    requirement = f"git+{repository.as_uri()}#subdirectory=clients"
+    run([sys.executable, "-m", "pip", "install", *flags, requirement])
+    for package in (repository / "rollout_grpc", repository / "clients/rollout_client"):
+        assert package_files(tmp_path / package.name) == package_files(package)
+
+    (light,) = metadata.distributions(path=[str(tmp_path)])
+    whole = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert light.version == whole["version"]
+    assert set(light.requires) < set(whole["dependencies"])
+    # Its fixture needs a server, and with both installed there would be two of it.
+    assert not light.entry_points.select(group="pytest11")
+
+    lacking = {Requirement(line).name for line in set(whole["dependencies"]) - set(light.requires)}
+    assert {"torch", "transformers"} < lacking
+    modules = ["grpc_health", "grpc_reflection", *(name.replace("-", "_") for name in lacking)]
+    outside = {"env": {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
+    run([sys.executable, "-c", LIGHT_SESSION, server.address, model_folder, *modules], **outside)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
