@@ -71,7 +71,7 @@ FLOOR_TESTS ?= --ignore tests/trl --ignore tests/cluster
 
 # Each stack gets an environment of its own, since its pins conflict with ours. Those with the light
 # client run their servers from .venv. The package is installed afresh, as a user would get it.
-STACKS ?= jax verl openenv
+STACKS ?= $(basename $(notdir $(wildcard requirements/ecosystem/*.txt)))
 ENVS ?= .
 WHOLE_PACKAGE := ".[http,trl]"
 package_for = $(if $(filter openenv,$1),$(WHOLE_PACKAGE),./clients)
