@@ -62,6 +62,8 @@ class Hooks:
     load_options: Callable[[PreTrainedConfig], dict[str, Any]] = lambda _: {}
     """For `from_pretrained`. If there are any, they place the weights."""
     store: Callable[[PreTrainedModel], WeightStore] = WeightStore
+    model: Callable[[PreTrainedModel], PreTrainedModel] = lambda model: model
+    """Gives the model that the runner calls, which shares its weights with the store's."""
     runner: Callable[[Runner], Runner] = lambda runner: runner
     memory_share: float = 1.0
     overlap: Callable[[torch.device], bool] = lambda device: device.type == "cuda"
@@ -114,7 +116,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         portable=options.portable,
         deterministic=options.deterministic,
     )
-    selected = select_runner(model, images, config, progress)
+    selected = select_runner(hooks.model(model), images, config, progress)
     runner = hooks.runner(selected.runner)
     can = runner.capabilities
     text_config = checkpoint.config.get_text_config(decoder=True)

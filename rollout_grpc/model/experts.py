@@ -58,7 +58,9 @@ class ExpertRecorder:
         self._chosen = []
         with ExitStack() as hooks:
             for module in self._experts:
-                hooks.enter_context(module.register_forward_pre_hook(self._note, with_kwargs=True))
+                # Before a rank renumbers the experts that it holds.
+                hook = module.register_forward_pre_hook(self._note, with_kwargs=True, prepend=True)
+                hooks.enter_context(hook)
             yield
 
     def chosen(self) -> Experts:

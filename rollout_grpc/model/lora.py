@@ -53,7 +53,8 @@ def adapted(
     with ExitStack() as hooks:
         for name, parts in by_module.items():
             hook = partial(_add_lora, name, parts, row_count)
-            hooks.enter_context(modules[name].register_forward_hook(hook))
+            # Before any exchange between ranks, as in the kernels.
+            hooks.enter_context(modules[name].register_forward_hook(hook, prepend=True))
         yield
 
 

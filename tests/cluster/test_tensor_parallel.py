@@ -75,6 +75,11 @@ def test_a_rank_holds_half_of_every_projection_and_half_of_the_experts(server, m
     assert 50 <= held <= round(100 - 50 * split / sum(sizes.values()))
 
 
+def test_the_ranks_run_the_tuned_kernels(server, kind):
+    fused = "attention, MLPs, norms" if kind == "llama" else "attention, experts, norms"
+    assert f"2 ranks; products by C kernels; C attention; fused {fused};" in server.output
+
+
 def test_routed_experts_are_those_of_the_whole_model(client, models, kind):
     client.push_weights(models[0])
     ask = partial(client.generate, PROMPT, max_tokens=4, return_routed_experts=True)

@@ -8,7 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.tensor import DTensor
 
-from rollout_grpc.cluster.tensor_parallel.layout import Layout
+from rollout_grpc.cluster.tensor_parallel.layout import Layout, group_of
 from rollout_grpc.model.lora import Lora, LoraFactors
 from rollout_grpc.runners.interface import Context, Runner
 from rollout_grpc.scheduling.plan import Span
@@ -17,14 +17,15 @@ from rollout_grpc.scheduling.plan import Span
 class AdapterCutter:
     """All ranks make theirs at the same time, since it runs a step.
 
-    A plan says how a weight is split, but only a step shows what the layer takes and gives.
+    A plan says how a weight is split, but only a step shows what a wrapped layer takes and gives.
     """
 
-    def __init__(self, model: nn.Module, runner: Runner) -> None:
-        self._modules = dict(model.named_modules())
+    def __init__(self, model: nn.Module, served: nn.Module, runner: Runner) -> None:
+        """`served` is what the runner calls: `model`, or its `local_model`."""
+        self._modules, self._served = dict(model.named_modules()), dict(served.named_modules())
         self._widths: dict[str, tuple[int, int]] = {}
         with ExitStack() as hooks:
-            for name, module in self._modules.items():
+            for name, module in self._served.items():
                 if isinstance(module, nn.Linear) and isinstance(module.weight, DTensor):
                     hooks.enter_context(module.register_forward_hook(partial(self._watch, name)))
             runner.allocate(1)
@@ -39,13 +40,16 @@ class AdapterCutter:
     def _cut(self, name: str, factors: LoraFactors) -> LoraFactors:
         weight: Any = self._modules[name].weight
         a, b, reduce = factors.a.to(weight.device), factors.b.to(weight.device), None
+        served: Any = self._served[name].weight
+        # A plain layer is adapted before its exchange, and a wrapped one after it.
         taken, given = self._widths.get(name, (a.shape[1], b.shape[0]))
+        if is_plain := isinstance(weight, DTensor) and not isinstance(served, DTensor):
+            given, taken = served.shape
         if given < b.shape[0]:
             b = Layout.of(weight).select(b, 0)
         if taken < a.shape[1]:
             a = Layout.of(weight).select(a, 1)
-            axis = next(i for i, place in enumerate(weight.placements) if hasattr(place, "dim"))
-            reduce = partial(_summed, weight.device_mesh.get_group(axis))
+            reduce = None if is_plain else partial(_summed, group_of(weight))
         return LoraFactors(a, b, factors.scale, reduce)
 
 

@@ -10,11 +10,13 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from transformers import PreTrainedModel
 
 from rollout_grpc.cluster.tensor_parallel import joining
 from rollout_grpc.cluster.tensor_parallel.adapters import AdapterCutter
 from rollout_grpc.cluster.tensor_parallel.driver import Driver, OutOfStep
 from rollout_grpc.cluster.tensor_parallel.group import Group
+from rollout_grpc.cluster.tensor_parallel.local_model import local_model
 from rollout_grpc.cluster.tensor_parallel.shards import ShardedMemory, share_held
 from rollout_grpc.core.errors import RolloutError, ServerError, StartupError
 from rollout_grpc.engine.build import EngineParts, Hooks, build_engine
@@ -79,16 +81,17 @@ def _build(
     group: Group, memory_share: float, options: EngineOptions, progress: Callable[[str], None]
 ) -> EngineParts:
     size = group.membership.size
-    model: torch.nn.Module
+    model: PreTrainedModel
+    served: PreTrainedModel
 
-    def store(loaded: torch.nn.Module) -> WeightStore:
-        nonlocal model
-        model = loaded
-        return WeightStore(model, partial(ShardedMemory, group))
+    def serve(loaded: PreTrainedModel) -> PreTrainedModel:
+        nonlocal model, served
+        model, served = loaded, loaded if options.portable else local_model(loaded)
+        return served
 
     def drive(runner: Runner) -> Runner:
         progress(f"Each rank holds about {share_held(model):.0%} of the weights")
-        return Driver(runner, AdapterCutter(model, runner), group)
+        return Driver(runner, AdapterCutter(model, served, runner), group)
 
     progress(f"Starting {size} ranks")
     # They set out together, however long their imports took, so that joining can have a limit.
@@ -96,11 +99,12 @@ def _build(
         channel.receive()
     for channel in group.steps:
         channel.send("Go.")
-    joining.join(group.membership)
+    options = joining.join(group.membership)
     on_cpu = torch.distributed.get_backend() == "gloo"
     hooks = Hooks(
         load_options=partial(joining.load_options, size),
-        store=store,
+        store=partial(WeightStore, memory=partial(ShardedMemory, group)),
+        model=serve,
         runner=drive,
         memory_share=memory_share / (size if on_cpu else 1),
     )

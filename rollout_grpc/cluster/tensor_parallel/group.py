@@ -39,8 +39,7 @@ class Group:
             raise StartupError("--tensor-parallel needs the flat runner. Leave --runner out.")
         if sys.platform == "win32":
             raise StartupError("--tensor-parallel does not run on Windows.")
-        # The tuned kernels would bypass the layers' exchanges, and are chosen by timing.
-        options = replace(options, portable=True, runner="flat")
+        options = replace(options, runner="flat")
         self.membership = Membership(options, 0, size, tempfile.mkdtemp(prefix="rollout-ranks-"))
         self.steps: list[Channel] = []
         self.weights: list[Channel] = []

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -13,12 +14,14 @@ from transformers import PreTrainedConfig
 
 from rollout_grpc.cluster.tensor_parallel.group import SILENT_SECONDS, Membership
 from rollout_grpc.core.errors import StartupError
+from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.devices import pick_device, use_device
 
 _OLDEST_TRANSFORMERS = "5.27"
 
 
-def join(membership: Membership) -> None:
+def join(membership: Membership) -> EngineOptions:
+    """Returns the options for the rank's engine."""
     if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
         raise StartupError(
             f"--tensor-parallel needs transformers {_OLDEST_TRANSFORMERS} or newer, and this is "
@@ -38,6 +41,8 @@ def join(membership: Membership) -> None:
         world_size=membership.size,
         timeout=timedelta(seconds=SILENT_SECONDS),
     )
+    # The tuned operators for CUDA would bypass the layers' exchanges.
+    return replace(membership.options, portable=membership.options.portable or device == "cuda")
 
 
 def load_options(size: int, config: PreTrainedConfig) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from rollout_grpc.core.errors import StartupError
@@ -80,3 +81,9 @@ class Layout:
         for stretch in self.stretches:
             yield source[:, stretch.start : stretch.stop], target[:, start : start + len(stretch)]
             start += len(stretch)
+
+
+def group_of(tensor: DTensor) -> ProcessGroup:
+    """The ranks whose shards make up the tensor."""
+    axis = next(i for i, place in enumerate(tensor.placements) if hasattr(place, "dim"))
+    return tensor.device_mesh.get_group(axis)

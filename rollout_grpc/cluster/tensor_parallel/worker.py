@@ -22,10 +22,12 @@ def _follow(
 ) -> None:
     gc.disable()  # Collecting while torch is imported adds a third to that time.
     import torch
+    from transformers import PreTrainedModel
 
     from rollout_grpc.cluster.tensor_parallel import joining
     from rollout_grpc.cluster.tensor_parallel.adapters import AdapterCutter
     from rollout_grpc.cluster.tensor_parallel.driver import RankWorker
+    from rollout_grpc.cluster.tensor_parallel.local_model import local_model
     from rollout_grpc.cluster.tensor_parallel.shards import Shards
     from rollout_grpc.engine.build import Hooks, build_engine
     from rollout_grpc.runners.interface import Runner
@@ -36,7 +38,8 @@ def _follow(
     gc.enable()
     torch.set_grad_enabled(False)
     shards: Shards
-    model: torch.nn.Module
+    model: PreTrainedModel
+    served: PreTrainedModel
 
     def keep_shards(holders: Any) -> Memory:
         nonlocal shards
@@ -46,22 +49,25 @@ def _follow(
         beside(partial(shards.serve, weights))
         return shards.memory
 
-    def store(loaded: torch.nn.Module) -> WeightStore:
-        nonlocal model
-        model = loaded
-        return WeightStore(model, keep_shards)
+    def serve(loaded: PreTrainedModel) -> PreTrainedModel:
+        nonlocal model, served
+        model, served = loaded, loaded if options.portable else local_model(loaded)
+        return served
 
     def serve_steps(runner: Runner) -> NoReturn:
         """This rank needs no engine, so its build ends here."""
-        RankWorker(runner, AdapterCutter(model, runner), shards.swap).serve(steps)
+        RankWorker(runner, AdapterCutter(model, served, runner), shards.swap).serve(steps)
 
     steps.send("Imported.")
     steps.receive()
-    joining.join(membership)
+    options = joining.join(membership)
     hooks = Hooks(
-        load_options=partial(joining.load_options, membership.size), store=store, runner=serve_steps
+        load_options=partial(joining.load_options, membership.size),
+        store=partial(WeightStore, memory=keep_shards),
+        model=serve,
+        runner=serve_steps,
     )
-    build_engine(membership.options, lambda _: None, hooks)
+    build_engine(options, lambda _: None, hooks)
 
 
 def _main() -> None:

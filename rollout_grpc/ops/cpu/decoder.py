@@ -10,6 +10,7 @@ from torch import nn
 from rollout_grpc.ops.cpu import abi
 from rollout_grpc.ops.cpu.attention import KernelAttention
 from rollout_grpc.ops.cpu.modules import Kernels, describe_norm, rows_of
+from rollout_grpc.ops.exchanges import output_sum
 from rollout_grpc.ops.layers import Block, Form, SelfAttention, arguments_of
 from rollout_grpc.ops.parts import GatedMlp, RmsNorm
 
@@ -36,6 +37,8 @@ class FusedBlocks:
             if isinstance(block.inner, SelfAttention)
         ]
         self._parameters = [parameter for form in forms for parameter in form.module.parameters()]
+        last = self._blocks[-1].inner
+        self._sum = output_sum(last.down if isinstance(last, GatedMlp) else last.output)
         self._addresses: list[int] = []
         self._halves: object = None
         self._describe()
@@ -83,7 +86,7 @@ class FusedBlocks:
             self._widest,
             step.threads if tables else torch.get_num_threads(),
         )
-        return hidden
+        return self._sum.of(hidden) if self._sum else hidden
 
     def _describe(self) -> None:
         # An update moves the weights. Looking every time means that no address can go stale.

@@ -166,15 +166,20 @@ class GroupedExperts:
 
     def _run(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self._module.down_proj))
-        if len(counts) > len(self._module.down_proj):
-            return self._own(x, chosen, shares)
+        held = len(self._module.down_proj)
+        counts = chosen.flatten().bincount(minlength=held)
+        if len(counts) > held:
+            # Those of other ranks come last, and have no share.
+            counts = counts[:held]
+            order = order[: int(counts.sum())]
+            if not (len(order) and getattr(self._module, "_is_expert_parallel", False)):
+                return self._own(x, chosen, shares)
         in_order = torch.arange(len(order))
         gated = self._module._apply_gate(
             self._product("gate_up_proj", x, order // chosen.shape[1], counts)
         )
         results = self._product("down_proj", gated, in_order, counts)
-        places = torch.empty_like(order).index_copy_(0, order, in_order).view(chosen.shape)
+        places = order.new_zeros(chosen.numel()).index_copy_(0, order, in_order).view(chosen.shape)
         return functional.embedding_bag(
             places, results.float(), mode="sum", per_sample_weights=shares.float()
         ).to(x.dtype)

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import nn
@@ -29,6 +30,7 @@ from rollout_grpc.ops.cpu.modules import (
     expert_weights,
 )
 from rollout_grpc.ops.cpu.recurrent import KernelRecurrence
+from rollout_grpc.ops.exchanges import Exchange, OutputSum, is_sharded
 from rollout_grpc.ops.kv_cache import KVCache
 from rollout_grpc.ops.layers import Block, Form, Structure, structure_of
 from rollout_grpc.ops.operators import Operators
@@ -52,9 +54,11 @@ class CpuOperators(Operators):
         except KernelsUnavailableError as reason:
             kind = f"portable attention (no C kernels: {reason})"
 
-        linears = {n: module for n, module in model.named_modules() if type(module) is nn.Linear}
+        linears = {n: module for n, module in model.named_modules() if _is_bare_linear(module)}
+        # Ranks must round alike, or they might route one token to different experts.
+        fixed = deterministic or is_sharded(model)
         few, many = (
-            next(iter(matmuls)) if deterministic else fastest(matmuls, [*linears.values()], rows)
+            next(iter(matmuls)) if fixed else fastest(matmuls, [*linears.values()], rows)
             for rows in (8, 256)
         )
         products = few if few == many else f"{few} up to {FEW_ROWS} rows, then {many}"
@@ -117,7 +121,7 @@ class CpuOperators(Operators):
         linears = {
             name: module
             for name, module in model.named_modules()
-            if type(module) is nn.Linear and _has_plain_weights(module, dtype)
+            if _is_bare_linear(module) and _has_plain_weights(module, dtype)
         }
         numbers = {name: number for number, name in enumerate(linears)}
         self._tables = AdapterTables(numbers)
@@ -145,6 +149,7 @@ class CpuOperators(Operators):
                 self.replace_forward(form.module, FusedForward(blocks, form, index, pair=pair))
 
         stacks = [s for s in structure.stacks if {form.module for form in s} <= set(plain)]
+        stacks = [] if is_sharded(model) else stacks  # Ranks exchange sums between the blocks.
         for stack in stacks:
             fuse(stack, residual=True)
         # The last norm is a single call, and seeded samples depend on how it rounds.
@@ -177,11 +182,21 @@ class CpuOperators(Operators):
         )
 
 
+def _is_bare_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    return type(module) is nn.Linear and "forward" not in vars(module)
+
+
 def _is_plain(module: nn.Module, dtype: torch.dtype) -> bool:
-    """Not a module that is sharded, or has anything else hooked into it."""
+    """Nothing is hooked into it that a kernel in its place would leave out."""
     return _has_plain_weights(module, dtype) and not any(
-        m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in module.modules()
+        "forward" in vars(m) or _has_other_hooks(m, Exchange if m is module else OutputSum)
+        for m in module.modules()
     )
+
+
+def _has_other_hooks(module: nn.Module, kind: type) -> bool:
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return not all(isinstance(hook, kind) for hook in hooks)
 
 
 def _has_plain_weights(module: nn.Module, dtype: torch.dtype) -> bool:
