@@ -18,6 +18,7 @@ from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
+from rollout_grpc.core.sizes import BYTES_PER_TOKEN
 from rollout_grpc.engine.build import EngineParts, build_engine
 from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.jobs import Job
@@ -113,11 +114,16 @@ class LocalBackend:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
         outputs = OutputQueue(self._pacer if request.stream else None)
         with self._queue.holding(request) as size:
-            tokens = size.sequences * size.prompt_tokens
-            if request.characters or request.images or not 0 < tokens <= _INLINE_TOKENS:
-                jobs = await asyncio.to_thread(self._admission.sample_jobs, request, outputs)
+            grammar = None
+            if compiling := self._admission.grammars.submit(request):
+                # Other calls may wait for it too, so it is not cancelled with this one.
+                grammar = await asyncio.shield(asyncio.wrap_future(compiling))
+            make_jobs = partial(self._admission.sample_jobs, request, outputs, grammar)
+            is_small = size.prompt_tokens and size.nbytes <= _INLINE_TOKENS * BYTES_PER_TOKEN
+            if request.characters or request.images or request.sampling.bad_words or not is_small:
+                jobs = await asyncio.to_thread(make_jobs)
             else:
-                jobs = self._admission.sample_jobs(request, outputs)
+                jobs = make_jobs()
             with self._running(jobs, outputs):
                 unfinished = len(jobs)
                 while unfinished:

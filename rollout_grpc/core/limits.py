@@ -23,6 +23,8 @@ MAX_PENALTY = 2
 """For presence and frequency. Like the bias, it may be as far below zero."""
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 """Of a schema, of a regular expression, or of all choices together."""
+MAX_TOOL_GRAMMAR_CHARACTERS = 1 << 20
+"""Of the one grammar for all of a request's tools."""
 MAX_CHOICES = 1 << 14
 MAX_TOOLS = 1024
 MAX_IMAGES = 256

@@ -1,8 +1,8 @@
 """Checks a request against the served model, and turns it into jobs."""
 
 import secrets
-from dataclasses import dataclass, fields
-from itertools import dropwhile
+from dataclasses import dataclass
+from functools import cached_property
 
 from rollout_grpc.core.checks import check_token_ids
 from rollout_grpc.core.errors import InvalidRequestError
@@ -12,6 +12,8 @@ from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.engine.jobs import Prompt, SampleJob, ScoreJob
 from rollout_grpc.engine.output_queue import Outbox
 from rollout_grpc.multimodal.processing import ImageReader
+from rollout_grpc.sampling.grammar import CompiledGrammar, GrammarCompiler
+from rollout_grpc.sampling.processors import Processors
 from rollout_grpc.tokenization.detokenizer import NO_CONTEXT, Detokenizer
 from rollout_grpc.tokenization.tokenizer import TextCodec
 
@@ -27,11 +29,21 @@ class Admission:
     """What a request with images is told if nothing reads them."""
     routing_refusal: str
 
-    def sample_jobs(self, request: GenerateRequest, outbox: Outbox) -> list[SampleJob]:
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.codec, self.vocab_size, self.end_of_sequence_ids)
+
+    def sample_jobs(
+        self, request: GenerateRequest, outbox: Outbox, grammar: CompiledGrammar | None = None
+    ) -> list[SampleJob]:
+        """Waits for the request's grammar to compile, unless it is given."""
         params = request.sampling
-        _refuse_unsupported(request)
+        if grammar is None and (compiling := self.grammars.submit(request)):
+            grammar = compiling.result()
         self._check_count("top_logprobs", request.top_logprobs)
         check_token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size)
+        check_token_ids("allowed_token_ids", params.allowed_token_ids, self.vocab_size)
+        check_token_ids("logit_bias", [token for token, _ in params.logit_bias], self.vocab_size)
         if request.return_routed_experts and self.routing_refusal:
             raise InvalidRequestError(f"{self.routing_refusal} Leave return_routed_experts out.")
         prompt = self._prompt(request)
@@ -43,6 +55,12 @@ class Admission:
                 f"The prompt has {length} tokens{_with_images(prompt)}, but the context holds "
                 f"{self.max_model_len}, completion included. Shorten it, or raise --max-model-len."
             )
+        if length + params.min_tokens > self.max_model_len:
+            raise InvalidRequestError(
+                f"min_tokens is {params.min_tokens}, but the prompt leaves room for only "
+                f"{self.max_model_len - length}. Lower it, or raise --max-model-len.",
+                "min_tokens",
+            )
         check_group(request.n, length)
         check_token_ids("The prompt", prompt.token_ids, self.vocab_size)
         for completion in request.script:
@@ -52,13 +70,17 @@ class Admission:
             keys = {0: prompt.token_ids[0], **(prompt.cache_keys or {})}
             prompt = prompt._replace(cache_keys=keys | {0: ~keys[0]})
 
-        stop_token_ids = frozenset(params.stop_token_ids) | self.codec.stop_token_ids(params.stop)
+        stop_token_ids = frozenset(params.stop_token_ids) | self.codec.stop_token_ids(
+            params.stop, skip_special_tokens=params.skip_special_tokens
+        )
         if not params.ignore_eos:
             stop_token_ids |= self.end_of_sequence_ids
         max_length = length + (params.max_tokens or self.max_model_len)
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        vocabulary = self.codec.vocabulary
-        opens_turn = request.chat_reply or request.messages
+        bad_words = self.codec.spellings(params.bad_words, self.vocab_size)
+        processors = Processors(params, self.vocab_size, stop_token_ids, bad_words, grammar)
+        vocabulary = self.codec.vocabulary_for(params, stop_token_ids)
+        opens_turn = request.chat_reply or (request.messages and not request.continue_final_message)
         context = NO_CONTEXT if opens_turn else vocabulary.context(prompt.token_ids)
         return [
             SampleJob(
@@ -69,7 +91,18 @@ class Admission:
                 seed=seed,
                 max_length=min(max_length, self.max_model_len),
                 stop_token_ids=stop_token_ids,
-                text=Detokenizer(vocabulary, params.stop, context),
+                text=Detokenizer(
+                    vocabulary,
+                    params.stop,
+                    context,
+                    min_tokens=params.min_tokens,
+                    keep_stop=params.include_stop_str_in_output,
+                ),
+                processors=processors.of(
+                    prompt.token_ids,
+                    sample.token_ids,
+                    request.script[sample.index] if request.script else (),
+                ),
             )
             for sample in request.resume or map(Resumption, range(request.n))
         ]
@@ -123,17 +156,6 @@ class Admission:
             raise InvalidRequestError(
                 f"{name} is {count}, but the vocabulary has only {self.vocab_size} tokens."
             )
-
-
-def _refuse_unsupported(request: GenerateRequest) -> None:
-    for value, first in (
-        (request, "return_raw_logprobs"),
-        (request.sampling, "min_tokens"),
-        *((message, "parts") for message in request.messages),
-    ):
-        for field in dropwhile(lambda f: f.name != first, fields(value)):  # noqa: B023
-            if getattr(value, field.name) != field.default:
-                raise InvalidRequestError(f"{field.name} is not supported.", field.name)
 
 
 def _with_images(prompt: Prompt) -> str:

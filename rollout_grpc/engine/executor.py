@@ -154,13 +154,15 @@ class Executor:
         rows = len(logits) - sum(span.logits for span in step.scorers.values())
         if rows == len(samplers):
             owners, positions = list(samplers), [job.logits_from + 1 for job in samplers]
+            settings = [job.settings for job in owners]
         else:
+            settings = [each for job, s in samplers.items() for each in job.settings_by_row(s)]
             owners = [job for job, span in samplers.items() for _ in range(span.logits)]
             positions = [p + 1 for s in samplers.values() for p in range(s.stop - s.logits, s.stop)]
         if samplers:
             step.sampling = self._sampler(
                 logits[:rows],
-                [job.settings for job in owners],
+                settings,
                 uniforms([job.random_stream for job in owners], positions),
             )
         if step.scorers:

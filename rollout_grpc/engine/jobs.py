@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from rollout_grpc.core.errors import ConflictError
+from rollout_grpc.core.errors import ConflictError, InvalidRequestError
 from rollout_grpc.core.generation import FinishReason, GenerateRequest, Resumption
 from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.core.sizes import position_numbers, routing_numbers, token_numbers
@@ -14,8 +15,9 @@ from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
 from rollout_grpc.model.experts import RoutedExperts
 from rollout_grpc.multimodal.placeholders import PlacedImages
 from rollout_grpc.runners.interface import Context
+from rollout_grpc.sampling.grammar import GrammarMatch
 from rollout_grpc.sampling.logits import NO_TOP
-from rollout_grpc.sampling.processors import LogitsProcessor, RepetitionPenalty, Script
+from rollout_grpc.sampling.processors import LogitsProcessor
 from rollout_grpc.sampling.randomness import random_stream
 from rollout_grpc.sampling.sampler import NO_MASK, SampledTokens, SampleSettings
 from rollout_grpc.sampling.scoring import ScoredTokens, Targets
@@ -82,6 +84,7 @@ class SampleJob(_Job):
         max_length: int,
         stop_token_ids: frozenset[int],
         text: Detokenizer,
+        processors: list[LogitsProcessor],
     ) -> None:
         tokens, params = prompt.token_ids + sample.token_ids, request.sampling
         super().__init__(prompt, tokens, len(tokens) - 1, request.adapter)
@@ -95,13 +98,13 @@ class SampleJob(_Job):
         self.finish_reason: FinishReason | None = None
         self.max_length, self._stop_token_ids = max_length, stop_token_ids
 
-        processors: list[LogitsProcessor] = []
-        if request.script:
-            processors.append(Script(request.script[sample.index][len(sample.token_ids) :]))
-        if params.repetition_penalty != 1:
-            processors.append(RepetitionPenalty(params.repetition_penalty, tokens))
         self.settings = SampleSettings(
-            params, processors, request.top_logprobs, request.return_sampling_mask
+            params,
+            processors,
+            request.top_logprobs,
+            request.return_sampling_mask,
+            request.return_raw_logprobs,
+            request.return_entropy,
         )
 
         # Text is made by the reader, unless a stop string has to be found in it.
@@ -118,6 +121,8 @@ class SampleJob(_Job):
             or request.top_logprobs
             or request.return_sampling_mask
             or request.return_routed_experts
+            or request.return_raw_logprobs
+            or request.return_entropy
         )
 
     @property
@@ -126,8 +131,20 @@ class SampleJob(_Job):
 
     def propose(self, draft: list[int]) -> None:
         """Has the next step check these guesses at the next tokens. They change no result."""
-        if not self.settings.processors:  # Their state is known for one position at a time.
-            self.draft = draft
+        self.draft = draft
+
+    def forced_tokens(self) -> list[int]:
+        """A draft that is certain: what its grammar forces after the tokens that it has taken."""
+        matches = (each for each in self.settings.processors if isinstance(each, GrammarMatch))
+        return next(map(GrammarMatch.forced_tokens, matches), [])
+
+    def settings_by_row(self, span: Span) -> list[SampleSettings]:
+        """For the row after its last token, and for the one after each drafted token."""
+        settings = self.settings
+        if span.logits == 1 or not settings.processors:
+            return [settings] * span.logits
+        draft = span.token_ids[1 - span.logits :]
+        return [settings, *(replace(settings, drafted=draft[:n]) for n in range(1, span.logits))]
 
     def expect(self, row: int) -> None:
         """Lets the next step be planned while this row's token is still on the device."""
@@ -161,6 +178,8 @@ class SampleJob(_Job):
             if self.finish_reason or self.outbox.wants_more or output.numbers > PIECE_NUMBERS:
                 self.is_due = True
             break
+        if not taken and row in sampled.dead_ends:
+            raise InvalidRequestError(sampled.dead_ends[row])
         self.logits_from += taken
         if taken < span.logits and self.context.routing:
             self.context.routing.discard()
@@ -172,6 +191,7 @@ class SampleJob(_Job):
         if self._text:
             output.text = self._text.take(last=self.done)
         if self.finish_reason:
+            self.settings.processors = ()  # A call's other samples may go on for long.
             output.finish_reason, output.prompt_tokens = self.finish_reason, self.prompt_tokens
             output.cached_prompt_tokens = min(self.cached_tokens, self.prompt_tokens)
         output.numbers += len(output.prompt_token_ids)
@@ -196,6 +216,12 @@ class SampleJob(_Job):
             output.tops.append(top)
         if self.request.return_sampling_mask:
             output.masks.append(mask)
+        if self.request.return_raw_logprobs:
+            output.raw_logprobs.append(sampled.raw[row][0])
+            output.numbers += 1
+        if self.request.return_entropy:
+            output.entropies.append(sampled.raw[row][1])
+            output.numbers += 1
         if routing := self.context.routing:
             experts = routing.take(len(self.token_ids) - 1)
             output.experts.append(experts)

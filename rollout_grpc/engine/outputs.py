@@ -24,6 +24,8 @@ class SampleOutput:
     token_ids: array[int] = field(default_factory=lambda: array("q"))
     logprobs: array[float] = field(default_factory=lambda: array("f"))
     versions: array[int] = field(default_factory=lambda: array("Q"))
+    raw_logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
     tops: list[Top] = field(default_factory=list)
     masks: list[Mask] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)
@@ -53,6 +55,8 @@ class SampleOutput:
             cached_prompt_tokens=self.cached_prompt_tokens,
             prompt_token_ids=self.prompt_token_ids,
             routed_experts=tuple(tuple(map(tuple, layers)) for layers in positions),
+            raw_logprobs=tuple(self.raw_logprobs),
+            entropies=tuple(self.entropies),
         )
 
 

@@ -1,4 +1,7 @@
-"""The sampler for a GPU. A step is one upload and two kernels, and nothing in it waits."""
+"""The sampler for a GPU. A step is one upload and two kernels, and nothing in it waits.
+
+Masks, biases, count penalties and raw logprobs add torch's own operators, where they are asked for.
+"""
 
 import math
 import weakref
@@ -12,9 +15,9 @@ from numpy.typing import NDArray
 
 from rollout_grpc.model.devices import to_device, to_host
 from rollout_grpc.sampling import kernels
+from rollout_grpc.sampling.edits import LogitEdits, Seen
 from rollout_grpc.sampling.logits import BLOCK, TopRows, bounded, rows_by_count
-from rollout_grpc.sampling.processors import LogitEdits, RepetitionPenalty
-from rollout_grpc.sampling.sampler import Mask, SampledTokens, SampleSettings, edits_of
+from rollout_grpc.sampling.sampler import Mask, Processing, SampledTokens, SampleSettings
 from rollout_grpc.sampling.truncation import shortlist_width
 
 _PARAMS = attrgetter("params.temperature", "params.min_p", "params.top_k", "params.top_p")
@@ -26,7 +29,7 @@ class SeenTokens:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.bits = torch.empty(0, 0, dtype=torch.int32)
-        self._known: OrderedDict[weakref.ref[RepetitionPenalty], tuple[int, int]] = OrderedDict()
+        self._known: OrderedDict[weakref.ref[Seen], tuple[int, int]] = OrderedDict()
         """Each one's row of `bits`, and how many of its tokens that has. Least recent first."""
 
     def fit(self, logits: torch.Tensor) -> None:
@@ -38,7 +41,7 @@ class SeenTokens:
     def forget(self) -> None:
         self._known.clear()
 
-    def place(self, penalty: RepetitionPenalty) -> tuple[int, NDArray[np.int32] | None]:
+    def place(self, penalty: Seen) -> tuple[int, NDArray[np.int32] | None]:
         """Its row, and the bits to write there, unless the row lacks its last token at most."""
         key, bits = weakref.ref(penalty), None
         row, count = self._known.pop(key, (len(self._known), None))
@@ -83,9 +86,17 @@ class CudaSampling:
         seen: SeenTokens,
     ) -> None:
         rows, vocab_size = logits.shape
-        edits = edits_of(settings)
+        self._processing = Processing(logits, settings)
+        edits = self._processing.edits
+        # The kernel penalises repetition last, and only by the tokens that were really sampled.
+        in_kernel = {
+            row: edits.penalties.pop(row)
+            for row in list(edits.penalties)
+            if not (settings[row].drafted or row in edits.count_penalties)
+        }
+        edits.apply(logits)
         table = _table(settings, uniforms, edits, vocab_size)
-        new_rows, new_bits = _place_penalties(table, edits, seen)
+        new_rows, new_bits = _place_penalties(table, in_kernel, seen)
         truncated, self._masked = _place_keys(table, settings, vocab_size)
         self._top_counts = [each.top_logprobs for each in settings]
         groups = rows_by_count(self._top_counts, vocab_size)
@@ -109,6 +120,7 @@ class CudaSampling:
         kernels.summarise[grid](logits, on_device, seen.bits, summaries, **sizes)
         kernels.sample[rows,](logits, on_device, summaries, keys, self.token_ids, results, **sizes)
 
+        self._processing.follow(self.token_ids)
         self._on_host = to_host(self.token_ids), to_host(results)
         self._tops = [
             TopRows(names, *_most_likely(logits, on_device, results, where, count))
@@ -125,7 +137,7 @@ class CudaSampling:
         tops = {row: top for part in self._tops for row, top in part.read(self._top_counts)}
         masks = self._read_masks(results[:, kernels.SURVIVORS.value]) if self._masked else {}
         logprobs = results[:, kernels.LOGPROB.value].tolist()
-        return SampledTokens(token_ids.tolist(), logprobs, tops, masks)
+        return self._processing.results(token_ids.tolist(), logprobs, tops, masks)
 
     def _read_masks(self, survivors: NDArray[np.float32]) -> dict[int, Mask]:
         """Only a mask that is longer than its shortlist costs a second wait."""
@@ -161,11 +173,11 @@ def _table(
 
 
 def _place_penalties(
-    table: NDArray[np.float32], edits: LogitEdits, seen: SeenTokens
+    table: NDArray[np.float32], penalties: dict[int, Seen], seen: SeenTokens
 ) -> tuple[list[int], list[NDArray[np.int32]]]:
     """Gives the rows of `seen` that have to be written whole, and their bits."""
     new_rows, new_bits, values = [], [], []
-    for penalty in edits.penalties.values():
+    for penalty in penalties.values():
         row, bits = seen.place(penalty)
         values.append((penalty.factor, row, penalty.seen[-1]))
         if bits is not None:
@@ -173,7 +185,7 @@ def _place_penalties(
             new_bits.append(bits)
     if values:
         columns = [kernels.PENALTY.value, kernels.SEEN_ROW.value, kernels.NEWLY_SEEN.value]
-        table[np.ix_(list(edits.penalties), columns)] = values
+        table[np.ix_(list(penalties), columns)] = values
     return new_rows, new_bits
 
 

@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.devices import to_device, to_host
+from rollout_grpc.sampling.edits import LogitEdits
 from rollout_grpc.sampling.logits import Top, TopRows, most_likely, select_rows, temper
-from rollout_grpc.sampling.processors import LogitEdits, LogitsProcessor
+from rollout_grpc.sampling.processors import LogitsProcessor
 from rollout_grpc.sampling.randomness import choose
+from rollout_grpc.sampling.raw import RawDistribution
 from rollout_grpc.sampling.truncation import shortlist_width, truncate
 
 Mask = NDArray[np.int32]
-"""The tokens that truncation left. Empty for the whole vocabulary."""
+"""The tokens that the masks and truncation left. Empty for the whole vocabulary."""
 NO_MASK = np.empty(0, np.int32)
 
 
@@ -33,6 +35,10 @@ class SampleSettings:
     processors: Sequence[LogitsProcessor] = ()
     top_logprobs: int = 0
     return_mask: bool = False
+    return_raw: bool = False
+    return_entropy: bool = False
+    drafted: Sequence[int] = ()
+    """The draft's tokens that come before this row, and that the processors have not been told."""
     truncates: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +52,10 @@ class SampledTokens(NamedTuple):
     logprobs: list[float]
     tops: dict[int, Top]
     masks: dict[int, Mask]
+    raw: dict[int, list[float]]
+    """The logprob and the entropy under the model's own distribution."""
+    dead_ends: dict[int, str]
+    """Why the masks left no token. These rows have a logprob of NaN too."""
 
 
 class QueuedSampling(Protocol):
@@ -60,12 +70,39 @@ Sampler = Callable[[torch.Tensor, Sequence[SampleSettings], NDArray[np.float32]]
 """Takes logits, which it may overwrite, and each row's settings and two uniforms."""
 
 
-def edits_of(settings: Sequence[SampleSettings]) -> LogitEdits:
-    edits = LogitEdits()
-    for row in [row for row, each in enumerate(settings) if each.processors]:
-        for processor in settings[row].processors:
-            processor.edit(edits, row)
-    return edits
+class Processing:
+    """What every sampler does around its own work: asks the processors, and keeps raw logits."""
+
+    def __init__(self, logits: torch.Tensor, settings: Sequence[SampleSettings]) -> None:
+        """It leaves `logits` as they are. The sampler applies `edits`."""
+        self._settings = settings
+        self.edits = edits = LogitEdits(logits.shape[1])
+        for row in [row for row, each in enumerate(settings) if each.processors]:
+            for processor in settings[row].processors:
+                processor.edit(edits, row, settings[row].drafted)
+        edits.combine_masks()
+        self._raw: RawDistribution | None = None
+        if rows := [r for r, each in enumerate(settings) if each.return_raw or each.return_entropy]:
+            temperatures = [settings[row].params.temperature for row in rows]
+            self._raw = RawDistribution(logits, rows, temperatures)
+
+    def follow(self, token_ids: torch.Tensor) -> None:
+        if self._raw:
+            self._raw.measure(token_ids, entropy=any(s.return_entropy for s in self._settings))
+
+    def results(
+        self,
+        token_ids: list[int],
+        logprobs: list[float],
+        tops: dict[int, Top],
+        masks: dict[int, Mask],
+    ) -> SampledTokens:
+        """`masks` are those of the rows that were truncated."""
+        for row in self.edits.allowed:
+            if self._settings[row].return_mask and row not in masks:
+                masks[row] = self.edits.allowed_ids(row)
+        raw = self._raw.read() if self._raw else {}
+        return SampledTokens(token_ids, logprobs, tops, masks, raw, self.edits.dead_ends)
 
 
 class Sampling:
@@ -86,8 +123,10 @@ class Sampling:
         self._settings, self._device = settings, logits.device
         self._tops: list[TopRows] = []
         self._masks: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
-        scores, edits = logits.float(), edits_of(settings)
+        scores = logits.float()
         self._vocab_size = vocab_size = scores.shape[1]
+        self._processing = Processing(scores, settings)
+        edits = self._processing.edits
         edits.apply(scores)
         temperatures = np.array([each.params.temperature for each in settings], float)
         self._greedy = temperatures == 0
@@ -114,6 +153,7 @@ class Sampling:
             else:
                 where = to_device(rows, self._device)
                 self.token_ids[where], logprobs[where] = tokens[:, 0], values[:, 0]
+        self._processing.follow(self.token_ids)
         self._on_host = to_host(self.token_ids), to_host(logprobs)
 
     def read(self) -> SampledTokens:
@@ -125,7 +165,7 @@ class Sampling:
             kept = shortlists[:, : max(sizes)].int().cpu().numpy()
             masks |= {row: kept[index, : sizes[index]].copy() for index, row in enumerate(rows)}
         token_ids, logprobs = self._on_host
-        return SampledTokens(token_ids.tolist(), logprobs.tolist(), tops, masks)
+        return self._processing.results(token_ids.tolist(), logprobs.tolist(), tops, masks)
 
     def _group_by_width(self, forced: dict[int, int], shortlists: bool) -> dict[int, list[int]]:
         """A row's width follows from its own parameters, so no neighbour can change its token."""

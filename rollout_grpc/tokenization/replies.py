@@ -44,7 +44,7 @@ class Replies:
                 "tools",
             )
         if not with_tools and (finds_reasoning or params.has_format):
-            self._template = formats.reasoning_template
+            self._template = formats.reasoning_template or codec.reply_layout.response_template
         self._codec, self._prompt, self._params, self._tools = codec, prompt, params, list(tools)
         self._parallel, self._continues = parallel_tool_calls, continues
         self._parsers: dict[int, ReplyParser] = {}

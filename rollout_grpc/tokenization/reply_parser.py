@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import regex
 
 from rollout_grpc.core.generation import FinishReason, Sample
+from rollout_grpc.tokenization.argument_types import retyped
 from rollout_grpc.tokenization.chat_format import REASONING_FIELDS, TOOL_CALLS, Json, strict_json
 from rollout_grpc.tokenization.detokenizer import NO_CONTEXT, Detokenizer
 
@@ -141,7 +142,17 @@ class ReplyParser:
         parser = self._tokenizer.get_response_parser(template, prefix="", tools=self._tools)
         parser.feed(text)
         value = parser.finalize()[0][TOOL_CALLS]
+        if calls.get("content") == "xml-inline" and isinstance(value, dict):
+            self._retype(value.get("function", value), text, calls["content_args"])
         return [self._call(each) for each in (value if isinstance(value, list) else [value])]
+
+    def _retype(self, function: Json, text: str, options: Json) -> None:
+        pairs = regex.finditer(options["tag_pattern"], text, flags=regex.DOTALL)
+        texts = {pair["key"]: pair.groupdict().get("value", "") for pair in pairs}
+        for offered in (tool["function"] for tool in self._tools):
+            if offered["name"] == function["name"] and "arguments" in function:
+                schema = offered.get("parameters")
+                function["arguments"] = retyped(function["arguments"], texts, schema)
 
     def _call(self, parsed: Json) -> ToolCall:
         function = parsed.get("function", parsed)

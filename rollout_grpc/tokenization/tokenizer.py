@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -9,10 +10,12 @@ from transformers import PreTrainedTokenizerBase
 
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import InvalidRequestError
-from rollout_grpc.core.generation import GenerateRequest
+from rollout_grpc.core.generation import GenerateRequest, SamplingParams
 from rollout_grpc.core.limits import MAX_TOKENS
 from rollout_grpc.tokenization.chat_format import ChatFormat, plainest
 from rollout_grpc.tokenization.detokenizer import Vocabulary
+from rollout_grpc.tokenization.messages import chat_of, template_options, template_variables
+from rollout_grpc.tokenization.reply_layout import ReplyLayout
 
 NO_VISION = "The served model reads text alone, so it takes no images."
 # Tokenising takes some 200 bytes of memory for each token, so long texts are counted in slices.
@@ -33,6 +36,7 @@ class TextCodec:
         """`chat_template` is a processor's, which takes each message as a list of parts."""
         self.tokenizer = tokenizer
         self.chat_format = ChatFormat(tokenizer, self._render, model_type)
+        self.reply_layout = ReplyLayout(self)
         self._template, self.image_refusal = chat_template, image_refusal
         self._control_tokens: dict[str, dict[int, str]] = {}
         self.max_model_len = MAX_TOKENS
@@ -58,6 +62,34 @@ class TextCodec:
         known = set(tokenizer.get_vocab().values()) - {*special, *tokenizer.all_special_ids}
         return Vocabulary(decode, known.__contains__)
 
+    def vocabulary_for(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> Vocabulary:
+        """With the special tokens that this request wants in its text."""
+        shown: set[int] = set()
+        if not params.skip_special_tokens:
+            self._require("skip_special_tokens")
+            shown = set(self.special_tokens)
+            if not params.include_stop_str_in_output:
+                shown -= stop_token_ids
+        elif params.include_stop_str_in_output:
+            shown = {self._special_ids[s] for s in params.stop if s in self._special_ids}
+        plain = self.vocabulary
+        if not shown:
+            return plain
+        decode: Any = plain.decode
+        return replace(
+            plain,
+            decode=partial(decode, skip_special_tokens=False),
+            has_text=lambda token: token in shown or plain.has_text(token),
+        )
+
+    def spellings(self, words: Sequence[str], vocab_size: int) -> set[tuple[int, ...]]:
+        """The tokens of each word, by itself and after a space."""
+        if not words:
+            return set()
+        spaced = [" " + word for word in words if not word[0].isspace()]
+        encoded = self._require("bad_words")([*words, *spaced], add_special_tokens=False)
+        return {tuple(ids) for ids in encoded["input_ids"] if ids and max(ids) < vocab_size}
+
     def check_fits(self, field: str, characters: int, context: int) -> None:
         """Tokenising a text that is far too long would take seconds, and gigabytes."""
         if characters > 16 * context and characters > self._longest_token * context:
@@ -77,11 +109,15 @@ class TextCodec:
     ) -> tuple[int, ...]:
         """The tokens of a prompt that was given as text or as messages, after `edit`."""
         tokenizer = self._require("a text or chat prompt")
-        text = edit(request.prompt or self.render_chat(_chat_of(request)))
+        text = edit(request.prompt or self._render_request(request))
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         bare = bool(request.prompt) and not has_bos
         field = "prompt" if request.prompt else "messages"
         return self.tokenize(text, field, add_special_tokens=bare)
+
+    def _render_request(self, request: GenerateRequest) -> str:
+        self.check_template_variables(variables := template_variables(request))
+        return self.render_chat(chat_of(request), **variables, **template_options(request))
 
     def tokenize(self, text: str, field: str, *, add_special_tokens: bool) -> tuple[int, ...]:
         tokenizer, context = self._require("a text or chat prompt"), self.max_model_len
@@ -156,12 +192,14 @@ class TextCodec:
             return message | {"content": [{"type": "text", "text": content}]}
         return message
 
-    def stop_token_ids(self, stop: Sequence[str]) -> frozenset[int]:
-        """Of the stop strings that are special tokens, which a sample's text leaves out."""
+    def stop_token_ids(
+        self, stop: Sequence[str], *, skip_special_tokens: bool = True
+    ) -> frozenset[int]:
+        """Of the stop strings that are special tokens, which a sample's text may leave out."""
         for string in stop:
             self._require("a stop string")
             inside = next((token for token in self._special_ids if token in string), None)
-            if inside and string not in self._special_ids:
+            if inside and skip_special_tokens and string not in self._special_ids:
                 raise InvalidRequestError(
                     f"The stop string {quoted(string)} holds the special token {quoted(inside)}, "
                     "which never appears in a sample's text. Stop at that token by itself.",
@@ -178,6 +216,16 @@ class TextCodec:
     def added_tokens(self) -> frozenset[int]:
         """The special tokens, and tags such as `<tool_call>`."""
         return frozenset(getattr(self.tokenizer, "added_tokens_decoder", ()))
+
+    @cached_property
+    def tags(self) -> dict[int, str]:
+        """The added tokens that are no text to llguidance: the special ones, and any in <>."""
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return {
+            number: token.content
+            for number, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
 
     def control_tokens(self, response_template: dict[str, Any]) -> dict[int, str]:
         """The added tokens that the chat template or this response template uses."""
@@ -203,20 +251,3 @@ class TextCodec:
                 f"The served folder has no tokenizer, which {purpose} needs. Use token ids."
             )
         return self.tokenizer
-
-
-def _chat_of(request: GenerateRequest) -> list[dict[str, Any]]:
-    messages = request.messages
-    counts = [message.image_count for message in messages]
-    if request.images and not any(counts):
-        users = [index for index, message in enumerate(messages) if message.role == "user"]
-        counts[users[-1] if users else -1] = len(request.images)
-    if sum(counts) != len(request.images):
-        raise InvalidRequestError(
-            f"The messages claim {sum(counts)} images, but the request has {len(request.images)}."
-        )
-    chat = []
-    for message, count in zip(messages, counts, strict=True):
-        parts = [*[{"type": "image"}] * count, {"type": "text", "text": message.content}]
-        chat.append({"role": message.role, "content": parts if count else message.content})
-    return chat

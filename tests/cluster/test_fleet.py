@@ -69,8 +69,9 @@ def let_all_start(rig):
         actor.may_start = True
 
 
-def test_a_group_that_moves_is_the_group_that_would_have_been(rig):
-    client, options = rig.client, {"n": 3, "seed": 1, "max_tokens": 150, "ignore_eos": True}
+@pytest.mark.parametrize("more", [{}, {"regex": "([a-z]{3}[0-9])+!{200}", "frequency_penalty": 1}])
+def test_a_group_that_moves_is_the_group_that_would_have_been(rig, more):
+    client, options = rig.client, {"n": 3, "seed": 1, "max_tokens": 150, "ignore_eos": True} | more
     expected = client.generate("Once", **options)
     counted = client.info().counters.generated_tokens
 

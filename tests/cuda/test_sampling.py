@@ -20,6 +20,7 @@ from rollout_grpc.sampling.processors import RepetitionPenalty, Script
 from rollout_grpc.sampling.sampler import SampleSettings, Sampling
 from rollout_grpc.sampling.selection import select_sampler
 from tests.cuda.builds import building_for
+from tests.sampling import test_options
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logits
 from tests.support.sampling import Request, definition, sample, uniforms
@@ -221,6 +222,24 @@ def test_the_engine_samples_from_the_model_under_every_option(
         for at, logits in enumerate(oracle_logits(model, call.prompt, call.token_ids)):
             logprobs = definition(logits, params, call.prompt + call.token_ids[:at])
             assert call.logprobs[at] == pytest.approx(logprobs[call.token_ids[at]].item(), abs=1e-4)
+
+
+def test_masks_biases_penalties_and_drafts_get_the_portable_samples(
+    simulated, model, model_folder, monkeypatch
+):
+    monkeypatch.setattr(
+        "rollout_grpc.engine.build.select_sampler",
+        lambda device, vocab_size, rows, portable: CudaSampler(rows),
+    )
+    engine = SteppedEngine(model_folder, overlap=True, device="cuda", portable=True)
+    calls = [engine.start([5, 6], **each | {"max_tokens": 9}) for each in test_options.requests(0)]
+    while engine.step():
+        for (job,) in (call.jobs for call in calls):
+            job.propose(job.forced_tokens()[:2] or [test_options.A])
+    assert simulated.counts["sample"]
+    assert any(len(p.token_ids) > 1 for p in calls[-1].results)
+    for call in calls:
+        test_options.check(model, call)
 
 
 @pytest.mark.parametrize(("capability", "vocab_size"), [(80, 50_257), (90, 151_936)])

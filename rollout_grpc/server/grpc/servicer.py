@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from rollout_grpc.backend import Backend
+from rollout_grpc.server.grpc import chat
 from rollout_grpc.server.grpc.control import ControlMethods
 from rollout_grpc.server.grpc.episodes import EpisodeHost, EpisodeMethods
 from rollout_grpc.server.grpc.export import ExportMethods
@@ -29,7 +30,7 @@ class Servicer(WeightMethods, ControlMethods, EpisodeMethods, ExportMethods):
         self, request: pb.GenerateRequest, context: object
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         value = generate_request_from_message(request)
-        async with aclosing(self._backend.generate(value)) as pieces:
+        async with aclosing(chat.generate(self._backend, value)) as pieces:
             async for piece in pieces:
                 for message in sample_to_messages(piece):
                     yield message
