@@ -3,11 +3,12 @@
 import re
 import sys
 
+import httpx
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from rollout_client import PreconditionError
+from rollout_client import InvalidRequestError, PreconditionError
 from rollout_client.training import LocalServer, PolicyServer, Server
 from rollout_grpc.core.errors import StartupError
 from tests.support.models import oracle_logprobs, tiny_model, tiny_tokenizer
@@ -15,6 +16,11 @@ from tests.support.pages import blocks
 from tests.support.programs import ROOT, run
 
 TOKENS = list(range(40, 60))
+
+
+def perturb(model):
+    for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+        parameter.data += 0.05 * torch.randn_like(parameter)
 
 
 def test_the_manuals_loop_trains(model_folder, tmp_path, monkeypatch, capsys):
@@ -30,8 +36,7 @@ def test_a_lora_is_served_after_each_sync_and_after_a_restart(tmp_path, own_serv
     model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules="all-linear"))
 
     def step():
-        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
-            parameter.data += 0.05 * torch.randn_like(parameter)
+        perturb(model)
         return oracle_logprobs(model, TOKENS[:1], TOKENS[1:])
 
     def served():
@@ -74,3 +79,34 @@ def test_a_server_starts_with_the_interpreter_that_is_named(tmp_path):
 def test_starting_a_server_needs_no_torch():
     check = "import sys, rollout_client.training; print({'torch', 'trl'} & set(sys.modules))"
     assert run([sys.executable, "-c", check]).strip() == "set()"
+
+
+def test_an_episode_follows_the_syncs_until_a_restart_loses_it(tmp_path, own_servers):
+    model = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules="all-linear"))
+    messages = [{"role": "user", "content": "Hi"}]
+
+    def chat():
+        url, key = f"{episode.base_url}/chat/completions", f"Bearer {episode.api_key}"
+        body = {"model": "any", "messages": messages}
+        reply = httpx.post(url, json=body, headers={"Authorization": key}, timeout=60)
+        messages.extend([reply.json()["choices"][0]["message"], messages[0]])
+
+    with PolicyServer(model, tiny_tokenizer(), tmp_path) as server:
+        with pytest.raises(InvalidRequestError, match="sets adapter itself"):
+            server.policy.open_episode(adapter="")
+        episode = server.policy.open_episode(max_tokens=4, ignore_eos=True)
+        chat()
+        perturb(model)
+        server.sync()
+        chat()
+        (row,) = server.policy.close_episode(episode.id).rows
+        assert [row.policy_versions[turn.start] for turn in row.turns] == [1, 2]
+        start, end = row.turns[1].start, row.turns[1].end
+        expected = oracle_logprobs(model, row.token_ids[:start], row.token_ids[start:end])
+        assert row.logprobs[start:end] == pytest.approx(expected, abs=1e-3)
+
+        episode = server.policy.open_episode()
+        own_servers[-1].kill()
+        own_servers[-1].wait()
+        with pytest.raises(PreconditionError, match=r"is lost.*restarted"):
+            server.policy.close_episode(episode.id)

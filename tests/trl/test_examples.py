@@ -11,6 +11,7 @@ from tests.support.models import END_OF_TURN, save_checkpoint, tiny_model
 from tests.support.pages import blocks
 from tests.support.programs import ROOT
 from tests.support.servers import running_server
+from tests.trl.parts import GAP
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 
@@ -35,19 +36,44 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def run_page(run, checkpoint, tmp_path):
+    def run_page(page, number, changes=None):
+        example = blocks((ROOT / "docs" / page).read_text(), "python")[number]
+        for old, new in (changes or {}).items():
+            assert old in example
+            example = example.replace(old, new)
+        script = tmp_path / "train.py"
+        script.write_text(re.sub(r"HuggingFaceTB/[\w-]+", checkpoint, example))
+        return run(script)
+
+    return run_page
+
+
 @pytest.mark.parametrize(
-    ("page", "metric", "times"),
+    ("page", "number", "metric", "times"),
     [
-        ("trl.md", "sample/true_staleness_max", 2),
-        ("grpo.md", "sampling/sampling_logp_difference/max", 1),
-        ("distillation.md", "'jsd'", 2),
+        ("trl.md", 0, "sample/true_staleness_max", 2),
+        ("grpo.md", 0, GAP, 1),
+        ("grpo.md", 2, "sample/true_staleness_mean", 1),
+        ("distillation.md", 0, "sample/true_staleness_mean", 1),
+        ("distillation.md", 1, "'jsd'", 2),
     ],
 )
-def test_the_manuals_script_trains(page, metric, times, run, checkpoint, tmp_path):
-    (example,) = blocks((ROOT / "docs" / page).read_text(), "python")
-    script = tmp_path / "train.py"
-    script.write_text(re.sub(r"HuggingFaceTB/[\w-]+", checkpoint, example))
-    assert run(script).count(metric) == times
+def test_the_manuals_script_trains(page, number, metric, times, run_page):
+    assert run_page(page, number).count(metric) == times
+
+
+def test_the_manuals_agent_trains_a_lora_on_exact_tokens(run_page):
+    lora = "peft_config=__import__('peft').LoraConfig(r=4, target_modules='all-linear')"
+    changes = {
+        "rollout_func=rollouts": f"rollout_func=rollouts, {lora}",
+        "max_steps=2": "max_steps=3, logging_steps=1, learning_rate=0.02, temperature=0.7",
+    }
+    output = run_page("grpo.md", 1, changes)
+    gaps, norms = (re.findall(rf"'{name}': '?([\d.e-]+)", output) for name in (GAP, "grad_norm"))
+    assert [float(gap) < 1e-3 for gap in gaps] == [True] * 3
+    assert min(map(float, norms)) > 0
 
 
 def test_the_demo_shows_no_change_at_a_learning_rate_of_zero(run, checkpoint, tmp_path):

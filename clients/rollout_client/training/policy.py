@@ -1,10 +1,18 @@
 """What a trainer's callbacks and rollout functions sample through."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from rollout_client import GenerateOptions, RolloutClient, Sample, Scores
+from rollout_client import (
+    Episode,
+    EpisodeOptions,
+    EpisodeRecord,
+    GenerateOptions,
+    RolloutClient,
+    Sample,
+    Scores,
+)
 from rollout_client.images import Image
 from rollout_client.prompts import Prompt, TokenIds
 from rollout_client.training.retry import Retry
@@ -29,12 +37,7 @@ class Policy:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> tuple[Sample, ...]:
         """Samples `n` completions of one prompt: token ids, text or chat messages."""
-        for option in ("adapter", "min_policy_version"):
-            if options.pop(option, None) is not None:  # type: ignore[misc]
-                raise InvalidRequestError(
-                    f"trainer.policy sets {option} itself. Leave it out, or use "
-                    "trainer.rollout_client."
-                )
+        _refuse_another_policy(options)
         self._link.policy_calls += 1
         return self._call(
             lambda client, ours: client.generate(prompt, timeout=timeout, **options | ours)
@@ -65,6 +68,24 @@ class Policy:
             )
         )
 
+    def open_episode(
+        self, *, timeout: float | None = None, **options: Unpack[EpisodeOptions]
+    ) -> Episode:
+        """Returns a base URL and a key for an agent. Its calls follow each later sync too."""
+        _refuse_another_policy(options)
+        self._link.policy_calls += 1
+        return self._call(
+            lambda client, ours: client.open_episode(timeout=timeout, **options | ours)
+        )
+
+    def close_episode(self, id: str, *, timeout: float | None = None) -> EpisodeRecord:
+        """Returns the episode's rows, and needs no sync. A restart of the server loses them."""
+        self._link.policy_calls += 1
+        try:
+            return self._link.sampling_client().close_episode(id, timeout=timeout)
+        except UnavailableError:
+            return self._call(lambda client, _: client.close_episode(id, timeout=timeout))
+
     def _call(self, call: Callable[[RolloutClient, Any], T]) -> T:
         link = self._link
         client, retry = link.sampling_client(), Retry(link.timeout)
@@ -74,6 +95,14 @@ class Policy:
                 return call(client, {"adapter": link.adapter, "min_policy_version": link.version})
             except (UnavailableError, OverloadedError) as error:
                 time.sleep(retry.pause_after(error))
+
+
+def _refuse_another_policy(options: Mapping[str, object]) -> None:
+    for option in ("adapter", "min_policy_version"):
+        if options.get(option) is not None:
+            raise InvalidRequestError(
+                f"trainer.policy sets {option} itself. Leave it out, or use trainer.rollout_client."
+            )
 
 
 class TrainerClient(RolloutClient):
@@ -92,6 +121,12 @@ class TrainerClient(RolloutClient):
     ) -> Generator[Sample, None, None]:
         self._before_sampling(options.get("adapter"))
         return super().stream(prompt, timeout=timeout, **options)
+
+    def open_episode(
+        self, *, timeout: float | None = None, **options: Unpack[EpisodeOptions]
+    ) -> Episode:
+        self._before_sampling(options.get("adapter"))
+        return super().open_episode(timeout=timeout, **options)
 
     def score_top_k(self, *args: Any, **options: Any) -> Scores:
         self.link.catch_up(required=False)

@@ -16,7 +16,7 @@ from trl.trainer.async_grpo_trainer import Rollout, TurnRecord
 from rollout_client.training.sampler import RetryingClient
 from rollout_client.training.server import Target
 from rollout_client.trl.async_grpo import AsyncGRPOTrainer
-from rollout_client.trl.internals.harness import HarnessLoopBase
+from rollout_client.trl.internals.harness import HarnessLoopBase, agent_samples_by_itself
 from rollout_client.trl.internals.rows import VersionedTurn
 from rollout_grpc.core.errors import PreconditionError
 
@@ -113,7 +113,7 @@ class HarnessAsyncGRPOTrainer(TrlTrainer, AsyncGRPOTrainer):
 
     @property
     def _has_outside_agent(self) -> bool:
-        return self._link is not None and self._rollout_loop_kwargs["harness_adapter"] is None
+        return self._link is not None and agent_samples_by_itself(self)
 
     @property
     def _has_versions(self) -> bool:

@@ -17,6 +17,7 @@ from rollout_client.training.server import Server
 from rollout_client.training.servers import Servers
 from rollout_client.training.weights import PolicyWeights, bare_model
 from rollout_client.trl.config import RolloutArguments
+from rollout_client.trl.internals import record
 from rollout_client.trl.over_http import check_same_server
 from rollout_client.trl.ranks import AccelerateRanks
 from rollout_client.weights.sharding import has_flat_shards
@@ -192,9 +193,7 @@ class RolloutTrainer(_Base):
         return server
 
     def _record(self, metric: str, values: torch.Tensor) -> None:
-        # A trainer that is not TRL's own may keep none.
-        if (metrics := getattr(self, "_metrics", None)) is not None:
-            metrics["train"][metric].extend(values.tolist())
+        record(self, metric, values.tolist())
 
     @property
     def _needs_http(self) -> bool:

@@ -17,6 +17,8 @@ from peft import LoraConfig
 from rollout_client.trl import HarnessAsyncGRPOConfig, HarnessAsyncGRPOTrainer
 from tests.ecosystem.openenv import sessions
 from tests.support.models import save_checkpoint, tiny_model
+from tests.support.pages import blocks
+from tests.support.programs import ROOT
 from tests.support.servers import running_server
 from tests.trl import parts
 from tests.trl.parts import GAP, prompts, steps
@@ -80,6 +82,14 @@ def test_an_outside_agent_samples_from_the_policy(
     train_and_check(trainer)
     assert trainer.rollout_adapter == ("trl-policy" if lora else "")
     assert steps(trainer)[0]["rollout/turns_max"] == 2
+
+
+def test_the_manuals_function_trains(model_folder, proxy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = blocks((ROOT / "docs/harness.md").read_text(), "python")
+    exec(example, names := {})
+    trainer = names["train"](model_folder, partial(sessions.AgentSessions, proxy), prompts())
+    assert [step["grad_norm"] > 0 for step in steps(trainer)] == [True] * 3
 
 
 def test_an_agents_logprobs_are_the_trained_adapters_and_not_the_bases(

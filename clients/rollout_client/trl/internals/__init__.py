@@ -76,3 +76,9 @@ def rebound(
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def record(trainer: object, metric: str, values: list[float]) -> None:
+    """For the next line of the training log. A trainer that is not TRL's own may keep none."""
+    if (metrics := getattr(trainer, "_metrics", None)) is not None:
+        metrics["train"][metric].extend(values)

@@ -14,10 +14,15 @@ require(
     harness,
     {"_HarnessRolloutLoop": "_EMPTY_ROLLOUT"},
     {
+        "HarnessAsyncGRPOTrainer.__init__": "_rollout_loop_kwargs",
         "_HarnessRolloutLoop.__init__": "_adapter _factory",
         "_HarnessRolloutLoop._run_session": "_stop_event _turns_from_training_trace logger",
     },
 )
+
+
+def agent_samples_by_itself(trainer: harness.HarnessAsyncGRPOTrainer) -> bool:
+    return trainer._rollout_loop_kwargs["harness_adapter"] is None
 
 
 class HarnessLoopBase(harness._HarnessRolloutLoop):
