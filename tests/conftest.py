@@ -1,5 +1,6 @@
 """Fixtures that every test may use."""
 
+import gc
 import os
 import sys
 
@@ -21,6 +22,11 @@ def pytest_configure(config):
     runs_tests = hasattr(config, "workerinput") or not config.getoption("numprocesses", None)
     if runs_tests and sys.platform == "linux":
         forking.prepare()
+
+
+def pytest_collection_finish():
+    """Each training run asks for a full collection, which would walk all that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
