@@ -32,11 +32,27 @@ def test_grpo_trains_on_images(tmp_path):
     assert not all(map(torch.equal, *(tower.parameters() for tower in towers)))
 
 
-@pytest.mark.parametrize("top_k", [0, 5])
-def test_an_image_token_that_the_policy_draws_is_drawn_again(top_k, tmp_path):
+def fond_of_its_image_token():
     model, processor = tiny_vlm()
     model.lm_head.weight.data *= 0.2
     model.lm_head.weight.data[processor.image_token_id] *= 7
+    return model, processor
+
+
+def test_a_format_holds_although_the_policy_likes_its_image_token(tmp_path):
+    def reward(completions, **_):
+        texts.extend(completion[0]["content"] for completion in completions)
+        return list(range(len(completions)))
+
+    texts, (model, processor) = [], fond_of_its_image_token()
+    args = grpo_config(tmp_path, max_steps=1, vllm_structured_outputs_regex="[0-9]{2}")
+    GRPOTrainer(model, reward, args, squares(), processing_class=processor).train()
+    assert [len(text) == 2 and text.isdigit() for text in texts] == [True] * 8
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_an_image_token_that_the_policy_draws_is_drawn_again(top_k, tmp_path):
+    model, processor = fond_of_its_image_token()
     drawn = []
 
     def reward(completion_ids, **_):
