@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,16 @@ def _check_types(config: object) -> None:
             raise ValueError(f"{name} is {json.dumps(value):.40}, but must be a number.")
     if (value := config.get("use_rslora")) not in (True, False, None):
         raise ValueError(f"use_rslora is {json.dumps(value):.40}, but must be true or false.")
+
+
+def why_not_servable(config: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    """Why the tensors of these names, which PEFT would save with `config`, are no plain LoRA."""
+    return why_not_plain(config) or next(filter(None, map(_why_no_factor, names)), None)
+
+
+def scales_of(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, float]:
+    """By module, for factors of these shapes."""
+    return dict(_scale(config, name, list(shape)) for name, shape in shapes.items())
 
 
 def _why_no_factor(name: str) -> str | None:
