@@ -1,5 +1,6 @@
 import asyncio
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from rollout_grpc.cluster.replicas import node
 # Ray reads these when it is imported.
 os.environ.update(node.QUIET | node.new_credentials())
 os.environ.update(WANDB_MODE="disabled", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+# For `models`. verl brings a package of its own that is named `tests`.
+sys.path.append(str(Path(__file__).parents[2] / "support"))
 # Ray's workers import `parts`.
 paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

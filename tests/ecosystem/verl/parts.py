@@ -21,8 +21,8 @@ PROMPT = [5, 6, 7]
 OURS = "+actor_rollout_ref.rollout.engine_kwargs.rollout_grpc"
 
 
-def make_config(folder, *overrides, ours=None, **rollout):
-    """verl's own, with the overrides of the command in docs/verl.md."""
+def make_overrides(folder, *overrides, ours=None, **rollout):
+    """Those of the command in docs/verl.md, and then a small run's."""
     page = (Path(__file__).parents[3] / "docs/verl.md").read_text().replace("\\\n", "")
     command = shlex.split(re.search(r"^python -m verl\.trainer.*", page, re.MULTILINE)[0])
     small = "[--device,cpu,--threads,1,--kv-cache-tokens,4096]"
@@ -36,17 +36,19 @@ def make_config(folder, *overrides, ours=None, **rollout):
         "calculate_log_probs": True,
         "n_gpus_per_node": 2,
     } | rollout
-    overrides = [
+    return [
         *(word for word in command if "=" in word),
         f"actor_rollout_ref.model.path={folder}",
         *(f"++actor_rollout_ref.rollout.{key}={value}" for key, value in rollout.items()),
         *(f"+{OURS}.{key}={v}" for key, v in (ours or {"python": PYTHON, "flags": small}).items()),
         *overrides,
     ]
-    with hydra.initialize_config_dir(
-        str(Path(verl.__file__).parent / "trainer/config"), None, None
-    ):
-        return hydra.compose("ppo_trainer", overrides)
+
+
+def make_config(*args, **kwargs):
+    configs = Path(verl.__file__).parent / "trainer/config"
+    with hydra.initialize_config_dir(str(configs), version_base=None):
+        return hydra.compose("ppo_trainer", make_overrides(*args, **kwargs))
 
 
 async def generate(server, prompt=PROMPT, **params):
