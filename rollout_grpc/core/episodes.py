@@ -130,13 +130,18 @@ class EpisodeRecord:
     rows: tuple[EpisodeRow, ...] = ()
     unfinished_samples: int = 0
     """Replies that were asked for and are in no row: the call failed, or was dropped half way."""
+    errors: tuple[str, ...] = ()
+    """The first few different errors with which those calls failed."""
 
     @classmethod
-    def of(cls, turns: Iterable[RecordedTurn], unfinished_samples: int) -> Self:
+    def of(
+        cls, turns: Iterable[RecordedTurn], unfinished_samples: int, errors: Iterable[str]
+    ) -> Self:
         by_row: dict[int, list[RecordedTurn]] = {}
         for turn in turns:
             by_row.setdefault(turn.row, []).append(turn)
-        return cls(rows=tuple(map(_row, by_row.values())), unfinished_samples=unfinished_samples)
+        rows = tuple(map(_row, by_row.values()))
+        return cls(rows=rows, unfinished_samples=unfinished_samples, errors=tuple(errors))
 
 
 def _row(recorded: list[RecordedTurn]) -> EpisodeRow:

@@ -31,7 +31,9 @@ def tokens_after(
     """
     marker = f"m{secrets.token_hex(12)}"
     stand_in = _stand_in(chat.messages[position], marker)
-    until = [*chat.messages[:position], stand_in]
+    # A template may refuse what the policy wrote in an earlier reply, too.
+    until = [_stand_in(m, ".") if _is_reply(m) else m for m in chat.messages[:position]]
+    until.append(stand_in)
 
     def after_marker(messages: list[Json], options: Json) -> tuple[int, ...] | None:
         _, found, text = codec.render_chat(messages, **options).rpartition(marker)
@@ -58,12 +60,31 @@ def tokens_after(
     if TOOL_CALLS in stand_in:  # But not the end of the call, which the reply has.
         special = (at for at in range(shared) if rest[at] in codec.special_tokens)
         start = max(special, default=shared)
+        # Llama 3.1 may end a call with a token that the template keeps for built-in tools.
+        closes = rest[start : start + 1] == (getattr(codec.tokenizer, "eos_token_id", None),)
+        own = last_token in codec.special_tokens and last_token in codec.control_tokens({})
+        if stopped and closes and own:
+            return rest[start + 1 :]
     ended = last_token in codec.special_tokens and rest[start : start + 1] == (last_token,)
     return rest[start + ended :]
 
 
+def image_tokens(codec: TextCodec) -> frozenset[int]:
+    """Those with which the template marks the place of an image."""
+    text = {"type": "text", "text": "?"}
+    plain, pictured = (
+        codec.encode_chat([{"role": "user", "content": parts}])
+        for parts in ([text], [{"type": "image"}, text])
+    )
+    return codec.added_tokens.intersection(pictured).difference(plain)
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
+
+
+def _is_reply(message: Json) -> bool:
+    return message["role"] == "assistant" and not isinstance(message.get("content"), list)
 
 
 def _stand_in(message: Json, marker: str) -> Json:

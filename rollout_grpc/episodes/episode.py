@@ -14,12 +14,14 @@ from rollout_grpc.core.chat import Chat
 from rollout_grpc.core.episodes import EpisodeRequest, RecordedTurn
 from rollout_grpc.core.errors import PreconditionError, RolloutError
 from rollout_grpc.core.generation import GenerateRequest, Sample, SamplingParams, TopLogprobs
-from rollout_grpc.episodes.continuation import tokens_after
+from rollout_grpc.episodes.continuation import image_tokens, tokens_after
 from rollout_grpc.episodes.history import History
 from rollout_grpc.episodes.rows import Prompt, Reply, Rows
 from rollout_grpc.tokenization.chat_format import Json
 
 MAX_EPISODE_BYTES = 256 << 20
+MAX_ERRORS = 8
+_ERROR_CHARACTERS = 500
 CLOSED = "The episode has been closed, and takes no more calls."
 # What `Rows` and this module hold beside the pickled turns.
 _TOKEN_BYTES, _MESSAGE_BYTES, _TURN_BYTES = 4, 200, 1000
@@ -31,7 +33,13 @@ class Record:
 
     pickles: list[bytes] = field(default_factory=list)
     unfinished_samples: int = 0
+    errors: list[str] = field(default_factory=list)
     nbytes: int = 0
+
+    def add_error(self, error: RolloutError) -> None:
+        text = str(error)[:_ERROR_CHARACTERS].encode(errors="replace").decode()
+        if text not in self.errors and len(self.errors) < MAX_ERRORS:
+            self.errors.append(text)
 
     def turns(self) -> Iterator[RecordedTurn]:
         return map(pickle.loads, self.pickles)
@@ -69,9 +77,11 @@ class OpenEpisode:
             await asyncio.to_thread(self._prepare, call, chat)
             self._check_open()
             yield call
-        except BaseException:
+        except BaseException as error:
             if not self._closed:
                 self.record.unfinished_samples += call.unrecorded
+                if isinstance(error, RolloutError):
+                    self.record.add_error(error)
             raise
         finally:
             self._running.remove(call)
@@ -143,19 +153,19 @@ class OpenEpisode:
     ) -> tuple[int, ...] | None:
         if parent is None:
             return None
-        token_ids = parent.token_ids
+        codec, token_ids = self._backend.codec, parent.token_ids
+        if chat.images and parent.follows_sampled(image_tokens(codec)):
+            return None  # The model would look for a further image there.
         if parent.position == history.reply_position:
             return token_ids
-        rest = tokens_after(
-            self._backend.codec, chat, parent.position, token_ids[-1], stopped=parent.stopped
-        )
+        rest = tokens_after(codec, chat, parent.position, token_ids[-1], stopped=parent.stopped)
         return None if rest is None else token_ids + rest
 
     def _sampling(self, agents: SamplingParams, call: int) -> SamplingParams:
         ours = self._request.sampling
         changes: dict[str, Any] = {name: getattr(ours, name) for name in self._request.overridden}
-        if limit := changes.pop("max_tokens", None):
-            limit = changes["max_tokens"] = min(limit, agents.max_tokens or limit)
+        if limit := min(filter(None, (ours.max_tokens, agents.max_tokens)), default=None):
+            changes["max_tokens"] = limit
             changes["min_tokens"] = min(limit, changes.get("min_tokens", agents.min_tokens))
         if changes.get("seed") is not None:
             # With one seed, a retry would repeat its reply, and turns would share their luck.

@@ -32,9 +32,9 @@ class Said(NamedTuple):
         text = text.strip()
         calls = message.get(TOOL_CALLS) or []
         functions = [call["function"] for call in calls]
-        called = [[f["name"], _parsed(f.get("arguments") or {})] for f in functions]
+        called = [[f["name"], _canonical(f.get("arguments") or {})] for f in functions]
         return cls(
-            _digest([called, None if calls else _parsed(text)]),
+            _digest([called, None if calls else _canonical(text)]),
             (_digest(reasoning) if reasoning else None, _digest(text) if calls and text else None),
             tuple(call.get("id", "") for call in calls),
         )
@@ -104,14 +104,14 @@ def _reasoning(message: Json) -> str:
     return str(next(filter(None, map(message.get, REASONING_FIELDS)), ""))
 
 
-def _parsed(value: Any) -> Any:
-    """An object or a list as its value, so that spacing, key order and 3.0 for 3 do not count."""
+def _canonical(value: Any) -> str:
+    """In an object or a list, spacing, the order of keys and 3.0 for 3 do not count."""
     text = value if isinstance(value, str) else json.dumps(value)
     try:
         parsed = json.loads(text, parse_float=_number)
+        return json.dumps(parsed, sort_keys=True) if isinstance(parsed, dict | list) else text
     except (ValueError, RecursionError):
         return text
-    return parsed if isinstance(parsed, dict | list) else text
 
 
 def _number(text: str) -> float:

@@ -24,8 +24,9 @@ class Row:
 @dataclass(frozen=True, slots=True, eq=False)
 class Reply:
     row: Row
+    start: int
     end: int
-    """In the row's tokens."""
+    """Among the row's tokens."""
     position: int
     """Among the messages."""
     said: Said
@@ -46,6 +47,14 @@ class Reply:
         while reply:
             yield reply
             reply = reply.earlier
+
+    def follows_sampled(self, tokens: frozenset[int]) -> bool:
+        """Whether one of these is among its `token_ids` because the policy sampled it."""
+        return any(
+            each.token_ids == self.token_ids[: each.end]
+            for each in self.lineage()
+            if not tokens.isdisjoint(each.row.token_ids[each.start : each.end])
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,11 +130,12 @@ class Rows:
         row.token_ids.extend(sample.token_ids)
         row.images = prompt.images
         position, said = history.reply_position, Said.of(history.whole(message))
+        start = len(prompt.token_ids)
         if earlier and earlier.position == position:  # This one continued it, and replaces it.
-            earlier = earlier.earlier
+            start, earlier = min(start, earlier.start), earlier.earlier
         stopped = sample.finish_reason is FinishReason.STOP
         prefix = chained(history.prefixes[position], said.answer)
-        reply = Reply(row, len(row.token_ids), position, said, stopped, earlier)
+        reply = Reply(row, start, len(row.token_ids), position, said, stopped, earlier)
         self._replies.setdefault(prefix, []).append(reply)
         self._seen |= dict.fromkeys([*history.prefixes, prefix], row)
         self._answered.add(history.prefixes[-1])

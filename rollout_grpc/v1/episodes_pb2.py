@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from rollout_grpc.v1 import rollout_pb2 as rollout__grpc_dot_v1_dot_rollout__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erollout_grpc/v1/episodes.proto\x12\x0frollout_grpc.v1\x1a\x1drollout_grpc/v1/rollout.proto\"\xd4\x02\n\x12OpenEpisodeRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x1a\n\x12min_policy_version\x18\x02 \x01(\x04\x12\x31\n\x08sampling\x18\x03 \x01(\x0b\x32\x1f.rollout_grpc.v1.SamplingParams\x12\x12\n\noverridden\x18\x04 \x03(\t\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\x12\x1c\n\x14return_sampling_mask\x18\x06 \x01(\x08\x12\x1b\n\x13return_raw_logprobs\x18\x07 \x01(\x08\x12\x16\n\x0ereturn_entropy\x18\x08 \x01(\x08\x12\x1d\n\x15return_routed_experts\x18\t \x01(\x08\x12\x16\n\x0erender_history\x18\n \x01(\x08\x12\x19\n\x0cidle_seconds\x18\x0b \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_idle_seconds\"L\n\x13OpenEpisodeResponse\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12\x0f\n\x07\x61pi_key\x18\x03 \x01(\t\")\n\x13\x43loseEpisodeRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\"\xb5\x01\n\x14\x43loseEpisodeResponse\x12-\n\x04turn\x18\x01 \x01(\x0b\x32\x1d.rollout_grpc.v1.RecordedTurnH\x00\x12\x14\n\nimage_data\x18\x02 \x01(\x0cH\x00\x12\x32\n\x05piece\x18\x03 \x01(\x0b\x32!.rollout_grpc.v1.GenerateResponseH\x00\x12\x1c\n\x12unfinished_samples\x18\x04 \x01(\rH\x00\x42\x06\n\x04part\"|\n\x0cRecordedTurn\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x13\n\x0bimage_sizes\x18\x04 \x03(\r\x12\'\n\x06\x62ranch\x18\x05 \x01(\x0b\x32\x17.rollout_grpc.v1.Branch\"t\n\x06\x42ranch\x12-\n\x06reason\x18\x01 \x01(\x0e\x32\x1d.rollout_grpc.v1.BranchReason\x12\x0b\n\x03row\x18\x02 \x01(\r\x12\x17\n\x0fshared_messages\x18\x03 \x01(\r\x12\x15\n\rshared_tokens\x18\x04 \x01(\r*\xcb\x01\n\x0c\x42ranchReason\x12\x1d\n\x19\x42RANCH_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42RANCH_REASON_RETRY\x10\x01\x12 \n\x1c\x42RANCH_REASON_EDITED_HISTORY\x10\x02\x12\"\n\x1e\x42RANCH_REASON_NEW_CONVERSATION\x10\x03\x12!\n\x1d\x42RANCH_REASON_CHANGED_OPTIONS\x10\x04\x12\x1a\n\x16\x42RANCH_REASON_TEMPLATE\x10\x05\x32\xc9\x01\n\x0e\x45pisodeService\x12X\n\x0bOpenEpisode\x12#.rollout_grpc.v1.OpenEpisodeRequest\x1a$.rollout_grpc.v1.OpenEpisodeResponse\x12]\n\x0c\x43loseEpisode\x12$.rollout_grpc.v1.CloseEpisodeRequest\x1a%.rollout_grpc.v1.CloseEpisodeResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erollout_grpc/v1/episodes.proto\x12\x0frollout_grpc.v1\x1a\x1drollout_grpc/v1/rollout.proto\"\xd4\x02\n\x12OpenEpisodeRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x1a\n\x12min_policy_version\x18\x02 \x01(\x04\x12\x31\n\x08sampling\x18\x03 \x01(\x0b\x32\x1f.rollout_grpc.v1.SamplingParams\x12\x12\n\noverridden\x18\x04 \x03(\t\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\x12\x1c\n\x14return_sampling_mask\x18\x06 \x01(\x08\x12\x1b\n\x13return_raw_logprobs\x18\x07 \x01(\x08\x12\x16\n\x0ereturn_entropy\x18\x08 \x01(\x08\x12\x1d\n\x15return_routed_experts\x18\t \x01(\x08\x12\x16\n\x0erender_history\x18\n \x01(\x08\x12\x19\n\x0cidle_seconds\x18\x0b \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_idle_seconds\"L\n\x13OpenEpisodeResponse\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x10\n\x08\x62\x61se_url\x18\x02 \x01(\t\x12\x0f\n\x07\x61pi_key\x18\x03 \x01(\t\")\n\x13\x43loseEpisodeRequest\x12\x12\n\nepisode_id\x18\x01 \x01(\t\"\xcb\x01\n\x14\x43loseEpisodeResponse\x12-\n\x04turn\x18\x01 \x01(\x0b\x32\x1d.rollout_grpc.v1.RecordedTurnH\x00\x12\x14\n\nimage_data\x18\x02 \x01(\x0cH\x00\x12\x32\n\x05piece\x18\x03 \x01(\x0b\x32!.rollout_grpc.v1.GenerateResponseH\x00\x12\x32\n\x07summary\x18\x04 \x01(\x0b\x32\x1f.rollout_grpc.v1.EpisodeSummaryH\x00\x42\x06\n\x04part\"<\n\x0e\x45pisodeSummary\x12\x1a\n\x12unfinished_samples\x18\x01 \x01(\r\x12\x0e\n\x06\x65rrors\x18\x02 \x03(\t\"|\n\x0cRecordedTurn\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x0c\n\x04\x63\x61ll\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x13\n\x0bimage_sizes\x18\x04 \x03(\r\x12\'\n\x06\x62ranch\x18\x05 \x01(\x0b\x32\x17.rollout_grpc.v1.Branch\"t\n\x06\x42ranch\x12-\n\x06reason\x18\x01 \x01(\x0e\x32\x1d.rollout_grpc.v1.BranchReason\x12\x0b\n\x03row\x18\x02 \x01(\r\x12\x17\n\x0fshared_messages\x18\x03 \x01(\r\x12\x15\n\rshared_tokens\x18\x04 \x01(\r*\xcb\x01\n\x0c\x42ranchReason\x12\x1d\n\x19\x42RANCH_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42RANCH_REASON_RETRY\x10\x01\x12 \n\x1c\x42RANCH_REASON_EDITED_HISTORY\x10\x02\x12\"\n\x1e\x42RANCH_REASON_NEW_CONVERSATION\x10\x03\x12!\n\x1d\x42RANCH_REASON_CHANGED_OPTIONS\x10\x04\x12\x1a\n\x16\x42RANCH_REASON_TEMPLATE\x10\x05\x32\xc9\x01\n\x0e\x45pisodeService\x12X\n\x0bOpenEpisode\x12#.rollout_grpc.v1.OpenEpisodeRequest\x1a$.rollout_grpc.v1.OpenEpisodeResponse\x12]\n\x0c\x43loseEpisode\x12$.rollout_grpc.v1.CloseEpisodeRequest\x1a%.rollout_grpc.v1.CloseEpisodeResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rollout_grpc.v1.episodes_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BRANCHREASON']._serialized_start=975
-  _globals['_BRANCHREASON']._serialized_end=1178
+  _globals['_BRANCHREASON']._serialized_start=1059
+  _globals['_BRANCHREASON']._serialized_end=1262
   _globals['_OPENEPISODEREQUEST']._serialized_start=83
   _globals['_OPENEPISODEREQUEST']._serialized_end=423
   _globals['_OPENEPISODERESPONSE']._serialized_start=425
@@ -41,11 +41,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLOSEEPISODEREQUEST']._serialized_start=503
   _globals['_CLOSEEPISODEREQUEST']._serialized_end=544
   _globals['_CLOSEEPISODERESPONSE']._serialized_start=547
-  _globals['_CLOSEEPISODERESPONSE']._serialized_end=728
-  _globals['_RECORDEDTURN']._serialized_start=730
-  _globals['_RECORDEDTURN']._serialized_end=854
-  _globals['_BRANCH']._serialized_start=856
-  _globals['_BRANCH']._serialized_end=972
-  _globals['_EPISODESERVICE']._serialized_start=1181
-  _globals['_EPISODESERVICE']._serialized_end=1382
+  _globals['_CLOSEEPISODERESPONSE']._serialized_end=750
+  _globals['_EPISODESUMMARY']._serialized_start=752
+  _globals['_EPISODESUMMARY']._serialized_end=812
+  _globals['_RECORDEDTURN']._serialized_start=814
+  _globals['_RECORDEDTURN']._serialized_end=938
+  _globals['_BRANCH']._serialized_start=940
+  _globals['_BRANCH']._serialized_end=1056
+  _globals['_EPISODESERVICE']._serialized_start=1265
+  _globals['_EPISODESERVICE']._serialized_end=1466
 # @@protoc_insertion_point(module_scope)

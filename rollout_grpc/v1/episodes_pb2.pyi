@@ -172,11 +172,9 @@ class CloseEpisodeResponse(_message.Message):
     TURN_FIELD_NUMBER: _builtins.int
     IMAGE_DATA_FIELD_NUMBER: _builtins.int
     PIECE_FIELD_NUMBER: _builtins.int
-    UNFINISHED_SAMPLES_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
     image_data: _builtins.bytes
     """More of the turn's image files, which follow each other."""
-    unfinished_samples: _builtins.int
-    """The last message: how many replies were asked for, and are in no row."""
     @_builtins.property
     def turn(self) -> Global___RecordedTurn: ...
     @_builtins.property
@@ -185,23 +183,53 @@ class CloseEpisodeResponse(_message.Message):
         outside the loss, and then `token_ids` inside it. `routed_experts` are appended too.
         """
 
+    @_builtins.property
+    def summary(self) -> Global___EpisodeSummary:
+        """The last message."""
+
     def __init__(
         self,
         *,
         turn: Global___RecordedTurn | None = ...,
         image_data: _builtins.bytes = ...,
         piece: _rollout_pb2.GenerateResponse | None = ...,
-        unfinished_samples: _builtins.int = ...,
+        summary: Global___EpisodeSummary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image_data", b"image_data", "part", b"part", "piece", b"piece", "turn", b"turn", "unfinished_samples", b"unfinished_samples"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_data", b"image_data", "part", b"part", "piece", b"piece", "summary", b"summary", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_data", b"image_data", "part", b"part", "piece", b"piece", "turn", b"turn", "unfinished_samples", b"unfinished_samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_data", b"image_data", "part", b"part", "piece", b"piece", "summary", b"summary", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["turn", "image_data", "piece", "unfinished_samples"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["turn", "image_data", "piece", "summary"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
 Global___CloseEpisodeResponse: _TypeAlias = CloseEpisodeResponse  # noqa: Y015
+
+@_typing.final
+class EpisodeSummary(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNFINISHED_SAMPLES_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    unfinished_samples: _builtins.int
+    """How many replies were asked for, and are in no row."""
+    @_builtins.property
+    def errors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first few different errors with which calls failed."""
+
+    def __init__(
+        self,
+        *,
+        unfinished_samples: _builtins.int = ...,
+        errors: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "unfinished_samples", b"unfinished_samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EpisodeSummary: _TypeAlias = EpisodeSummary  # noqa: Y015
 
 @_typing.final
 class RecordedTurn(_message.Message):

@@ -58,7 +58,7 @@ def episode_request_from_message(message: pb.OpenEpisodeRequest) -> EpisodeReque
 
 
 def record_to_messages(
-    turns: Iterable[RecordedTurn], unfinished_samples: int
+    turns: Iterable[RecordedTurn], unfinished_samples: int, errors: Iterable[str]
 ) -> Iterator[pb.CloseEpisodeResponse]:
     for turn in turns:
         yield pb.CloseEpisodeResponse(turn=_turn_to_message(turn))
@@ -67,14 +67,15 @@ def record_to_messages(
                 yield pb.CloseEpisodeResponse(image_data=image[at : at + _IMAGE_BYTES])
         for piece in sample_to_messages(turn.sample):
             yield pb.CloseEpisodeResponse(piece=piece)
-    yield pb.CloseEpisodeResponse(unfinished_samples=unfinished_samples)
+    summary = pb.EpisodeSummary(unfinished_samples=unfinished_samples, errors=errors)
+    yield pb.CloseEpisodeResponse(summary=summary)
 
 
 def record_from_messages(
     messages: list[pb.CloseEpisodeResponse], join: Callable[[Iterable[Sample]], tuple[Sample, ...]]
 ) -> EpisodeRecord:
     """`join` makes whole samples of pieces."""
-    if not (messages and messages[-1].HasField("unfinished_samples")):
+    if not (messages and messages[-1].HasField("summary")):
         raise ServerError("The episode's record ended early. Close the episode again.")
     starts = [at for at, message in enumerate(messages) if message.HasField("turn")]
     turns = []
@@ -93,7 +94,8 @@ def record_from_messages(
                 branch=_branch_from_message(head.branch) if head.HasField("branch") else None,
             )
         )
-    return EpisodeRecord.of(turns, messages[-1].unfinished_samples)
+    summary = messages[-1].summary
+    return EpisodeRecord.of(turns, summary.unfinished_samples, summary.errors)
 
 
 def _turn_to_message(turn: RecordedTurn) -> pb.RecordedTurn:

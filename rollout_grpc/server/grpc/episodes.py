@@ -42,7 +42,7 @@ class EpisodeMethods:
         if not request.episode_id:
             raise InvalidRequestError("episode_id is empty.", "episode_id")
         record = await self._episode_host().episodes.close(request.episode_id)
-        for message in record_to_messages(record.turns(), record.unfinished_samples):
+        for message in record_to_messages(record.turns(), record.unfinished_samples, record.errors):
             yield message
 
     async def _check_policy(self, request: EpisodeRequest) -> None:
