@@ -23,13 +23,15 @@ class Said(NamedTuple):
     extras: tuple[bytes | None, bytes | None]
     """What agents leave out: the reasoning, and any text beside tool calls."""
     call_ids: tuple[str, ...]
+    space_after: int
+    """How many characters of space end its text."""
 
     @classmethod
     def of(cls, message: Json) -> Self:
         # A model without a response template leaves its reasoning in the text.
         thought, _, text = _text(message).rpartition(_END_OF_REASONING)
         reasoning = (_reasoning(message) + thought.replace("<think>", "", 1)).strip()
-        text = text.strip()
+        space_after, text = len(text) - len(text.rstrip()), text.strip()
         calls = message.get(TOOL_CALLS) or []
         functions = [call["function"] for call in calls]
         called = [[f["name"], _canonical(f.get("arguments") or {})] for f in functions]
@@ -37,6 +39,7 @@ class Said(NamedTuple):
             _digest([called, None if calls else _canonical(text)]),
             (_digest(reasoning) if reasoning else None, _digest(text) if calls and text else None),
             tuple(call.get("id", "") for call in calls),
+            space_after,
         )
 
     def allows(self, returned: "Said") -> bool:

@@ -42,6 +42,10 @@ class Reply:
     def ends_row(self) -> bool:
         return self.end == len(self.row.token_ids)
 
+    def can_go_on_as(self, prefill: Said) -> bool:
+        """Not past its stop, nor after a space that the agent's text would then lack."""
+        return not self.stopped and prefill.space_after == self.said.space_after
+
     def lineage(self) -> Iterator[Reply]:
         reply: Reply | None = self
         while reply:
@@ -84,8 +88,7 @@ class Rows:
                 reply
                 for reply in reversed(self._replies.get(history.prefixes[position + 1], ()))
                 if reply.row.options == history.options
-                # One that has stopped holds its stop, so it cannot simply go on.
-                and not (reply.stopped and position == history.reply_position)
+                and (position != history.reply_position or reply.can_go_on_as(said))
                 and all(each.said.allows(history.said[each.position]) for each in reply.lineage())
             ]
             if replies:
