@@ -1,6 +1,11 @@
 """The Responses API, through the `openai` package and the Agents SDK."""
 
+import asyncio
+import json
+
+import agents
 import openai
+import pydantic
 import pytest
 
 from rollout_grpc.core.errors import ServerError
@@ -159,3 +164,43 @@ def test_a_failure_in_a_stream_is_raised(client, playback):
     assert next(events).type == "response.created"
     with pytest.raises(openai.APIError, match="The step failed"):
         list(events)
+
+
+class Sum(pydantic.BaseModel):
+    total: int
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_agents_sdk_runs_as_it_comes(playback, stream):
+    @agents.function_tool
+    def add(a: int, b: int) -> int:
+        """Adds two numbers."""
+        return a + b
+
+    async def run():
+        http = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
+        async with openai.AsyncOpenAI(
+            base_url=episode.base_url, api_key=episode.api_key, http_client=http
+        ) as client:
+            agent = agents.Agent(name="Adder", instructions="Add.", tools=[add], output_type=Sum)
+            provider = agents.OpenAIProvider(openai_client=client)
+            config = agents.RunConfig(model_provider=provider, tracing_disabled=True)
+            if not stream:
+                return await agents.Runner.run(agent, "3 + 4?", run_config=config)
+            result = agents.Runner.run_streamed(agent, "3 + 4?", run_config=config)
+            async for _ in result.stream_events():
+                pass
+            return result
+
+    agents.set_tracing_disabled(True)
+    playback.play(
+        '<tool_call>\n{"name": "add", "arguments": {"a": 3, "b": 4}}\n</tool_call>',
+        json.dumps({"total": 7}),
+    )
+    episode = playback.grpc.open_episode()
+    assert asyncio.run(run()).final_output == Sum(total=7)
+    assert "<tool_response>\n7\n" in playback.prompt()
+    assert all(request.grammar for request in playback.requests)
+    (row,) = playback.grpc.close_episode(episode.id).rows
+    first, second = row.turns
+    assert second.cached_prompt_tokens >= first.end - 1

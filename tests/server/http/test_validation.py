@@ -34,6 +34,34 @@ VALID = {
         **{"chat_template_kwargs": {"x": 1}, "continue_final_message": False},
         "max_completion_tokens": 2,
     },
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "id": "r", "summary": [{"text": "a"}]},
+            {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "c", "output": "b"},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": {}, "strict": True}],
+        **{"tool_choice": {"type": "function", "name": "f"}, "instructions": "a", "stream": False},
+        **{"text": {"format": {"type": "json_schema", "schema": {}}}, "metadata": {"a": "b"}},
+        **{"reasoning": {"effort": "low"}, "top_logprobs": 1, "max_output_tokens": 2},
+    },
+    "/v1/messages": {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c", "content": "b"}],
+            },
+        ],
+        **{"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": "any"}},
+        **{"system": "a", "stop_sequences": ["x"], "max_tokens": 2, "stream": False},
+        **{"logit_bias": {"1": 1}, "bad_words": ["a"], "structured_outputs": {"regex": "a+"}},
+    },
     "/tokenize": {"prompt": "a", "add_special_tokens": True, "return_token_strs": True},
     "/detokenize": {"tokens": [1, 2]},
     "/inference/v1/generate": {"token_ids": [1, 2], "sampling_params": SAMPLING | {"logprobs": 1}},
