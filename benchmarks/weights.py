@@ -1,6 +1,6 @@
 """Weight updates to a real server, against a gloo broadcast of the same tensors.
 
-python -m benchmarks.weights [--model ID_OR_FOLDER] [--rounds N]
+python -m benchmarks.weights [--model ID_OR_FOLDER] [--rounds N] [--ratios]
 """
 
 import argparse
@@ -51,34 +51,17 @@ class Figures:
     delta_seconds: list[float]
     full_bfloat16_seconds: list[float]
 
-    def times_gloo(self, transport: str) -> list[float]:
-        return [a / b for a, b in zip(self.seconds["gloo"], self.seconds[transport], strict=True)]
-
     @property
     def stall_share(self) -> list[float]:
         return [a / b for a, b in zip(self.stall_seconds, self.loaded_seconds, strict=True)]
 
 
 def measure(model: str = MODEL, rounds: int = 5) -> Figures:
-    trainer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    tensors = {name: parameter.detach().clone() for name, parameter in trainer.named_parameters()}
-    del trainer
-    with _server(model, "float32") as (server, client), _gloo(tensors) as broadcast:
-        transports: dict[str, Callable[[], object]] = {
-            "gloo": broadcast,
-            "shared memory": lambda: client.push_weights(tensors, shared_memory=True),
-            "tcp": lambda: client.push_weights(tensors, shared_memory=False),
-        }
-        seconds: dict[str, list[float]] = {transport: [] for transport in transports}
-        for run in transports.values():
-            run()  # Each receiver touches its memory for the first time.
-        for _, (transport, run) in itertools.product(range(rounds), transports.items()):
-            _change(tensors, 1e-4)
-            seconds[transport].append(_timed(run))
-            if transport != "gloo":
-                client.verify_weights(tensors)
+    tensors = _tensors(model)
+    with _server(model, "float32") as (server, client):
+        seconds = _race(client, tensors, rounds)
         loaded = [_update_under_load(client, tensors) for _ in range(rounds)]
-        peak = _peak_bytes(server.process.pid)
+        peak = peak_bytes(server.process.pid)
     total, stall, longest_gap, usual_gap = map(list, zip(*loaded, strict=True))
     delta_share, delta_seconds, full_seconds = _deltas(model, tensors, rounds)
     return Figures(
@@ -98,40 +81,81 @@ def measure(model: str = MODEL, rounds: int = 5) -> Figures:
 
 def report(figures: Figures) -> str:
     """A Markdown table of medians, each with its lowest and highest value."""
-
-    def spread(values: list[float], unit: str, scale: float = 1) -> str:
-        low, middle, high = (scale * pick(values) for pick in (min, statistics.median, max))
-        return f"{middle:.3g}{unit} ({low:.3g} to {high:.3g})"
-
-    def ms(values: list[float]) -> str:
-        return spread(values, " ms", 1000)
-
-    def update(transport: str) -> str:
-        speed = spread(figures.times_gloo(transport), " times gloo's speed")
-        return f"{ms(figures.seconds[transport])}; {speed}"
-
     size = figures.weight_bytes / 1e6
-    rows = {
-        f"gloo broadcast of {size:.0f} MB": ms(figures.seconds["gloo"]),
-        "Update through shared memory": update("shared memory"),
-        "Update over TCP": update("tcp"),
-        f"Update while {LOAD_SAMPLES} samples are generated": ms(figures.loaded_seconds),
+    rows = _ratio_rows(figures.seconds, figures.weight_bytes) | {
+        f"Update while {LOAD_SAMPLES} samples are generated": _ms(figures.loaded_seconds),
         "Generation's stall in it": (
-            f"{ms(figures.stall_seconds)}; {spread(figures.stall_share, '% of the update', 100)}"
+            f"{_ms(figures.stall_seconds)}; {_spread(figures.stall_share, '% of the update', 100)}"
         ),
-        "Longest wait for a token in it": ms(figures.longest_gap_seconds),
-        "Usual wait for a token before it": ms(figures.usual_gap_seconds),
+        "Longest wait for a token in it": _ms(figures.longest_gap_seconds),
+        "Usual wait for a token before it": _ms(figures.usual_gap_seconds),
         "Server's peak memory": (
             f"{figures.server_peak_bytes / 1e6:.0f} MB, of which {2 * size:.0f} MB are weights"
         ),
-        "Full bfloat16 update over TCP": ms(figures.full_bfloat16_seconds),
+        "Full bfloat16 update over TCP": _ms(figures.full_bfloat16_seconds),
         f"Delta with {CHANGED_SHARE:.0%} of its values changed": (
-            f"{ms(figures.delta_seconds)}; {spread(figures.delta_share, '% of the bytes', 100)}; "
+            f"{_ms(figures.delta_seconds)}; {_spread(figures.delta_share, '% of the bytes', 100)}; "
             "bit-identical"
         ),
     }
+    return _table(rows)
+
+
+def ratios(model: str, rounds: int) -> str:
+    """Only the first rows of the report."""
+    tensors = _tensors(model)
+    with _server(model, "float32") as (_, client):
+        seconds = _race(client, tensors, rounds)
+    return _table(_ratio_rows(seconds, sum(tensor.nbytes for tensor in tensors.values())))
+
+
+def _ratio_rows(seconds: dict[str, list[float]], size: int) -> dict[str, str]:
+    def update(transport: str) -> str:
+        speeds = [a / b for a, b in zip(seconds["gloo"], seconds[transport], strict=True)]
+        return f"{_ms(seconds[transport])}; " + _spread(speeds, " times gloo's speed")
+
+    return {
+        f"gloo broadcast of {size / 1e6:.0f} MB": _ms(seconds["gloo"]),
+        "Update through shared memory": update("shared memory"),
+        "Update over TCP": update("tcp"),
+    }
+
+
+def _spread(values: list[float], unit: str, scale: float = 1) -> str:
+    low, middle, high = (scale * pick(values) for pick in (min, statistics.median, max))
+    return f"{middle:.3g}{unit} ({low:.3g} to {high:.3g})"
+
+
+def _ms(values: list[float]) -> str:
+    return _spread(values, " ms", 1000)
+
+
+def _table(rows: dict[str, str]) -> str:
     lines = [f"| {name} | {value} |" for name, value in rows.items()]
     return "\n".join(["| Measure | Median (range) |", "|---|---|", *lines])
+
+
+def _tensors(model: str) -> Tensors:
+    trainer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return {name: parameter.detach().clone() for name, parameter in trainer.named_parameters()}
+
+
+def _race(client: RolloutClient, tensors: Tensors, rounds: int) -> dict[str, list[float]]:
+    with _gloo(tensors) as broadcast:
+        transports: dict[str, Callable[[], object]] = {
+            "gloo": broadcast,
+            "shared memory": lambda: client.push_weights(tensors, shared_memory=True),
+            "tcp": lambda: client.push_weights(tensors, shared_memory=False),
+        }
+        seconds: dict[str, list[float]] = {transport: [] for transport in transports}
+        for run in transports.values():
+            run()  # Each receiver touches its memory for the first time.
+        for _, (transport, run) in itertools.product(range(rounds), transports.items()):
+            _change(tensors, 1e-4)
+            seconds[transport].append(_timed(run))
+            if transport != "gloo":
+                client.verify_weights(tensors)
+    return seconds
 
 
 @contextlib.contextmanager
@@ -209,7 +233,7 @@ def _deltas(model: str, full: Tensors, rounds: int) -> tuple[list[float], ...]:
     return shares, delta_seconds, full_seconds
 
 
-def _peak_bytes(pid: int) -> int:
+def peak_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
@@ -254,8 +278,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ratios", action="store_true", help="only the speeds against gloo's")
     options = parser.parse_args()
-    print(report(measure(options.model, options.rounds)))
+    model, rounds = options.model, options.rounds
+    print(ratios(model, rounds) if options.ratios else report(measure(model, rounds)))
 
 
 if __name__ == "__main__":

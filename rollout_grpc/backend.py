@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from rollout_grpc.core.control import SleepLevel
@@ -13,7 +13,7 @@ from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
-from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, TensorSpec, WeightUpdate
 
 if TYPE_CHECKING:  # It imports transformers, which waits until the server listens.
     from rollout_grpc.tokenization.tokenizer import TextCodec
@@ -39,7 +39,12 @@ class Weights(Protocol):
         """Opens the one update that may be under way. Leaving without a commit changes nothing."""
 
     async def describe(
-        self, *, digests: bool, adapter: str = "", checkpoint: bool = False
+        self,
+        *,
+        digests: bool,
+        adapter: str = "",
+        checkpoint: bool = False,
+        slices: Sequence[TensorSpec] = (),
     ) -> ServedWeights:
         """The digests are all of one version, the one that is named."""
 

@@ -74,7 +74,7 @@ class EmbeddedServer:
             self.address = str(await server.start(_ANY_PORT))
             await extras.start(_ANY_PORT)
             self.http_url = extras.http_url
-            await server.serve(extras.serve(backend), extras)
+            await server.serve(extras.serve(backend), extras, extras.roots.weights)
             self._started.set_result(None)
             await asyncio.wrap_future(self._stopping)
         finally:

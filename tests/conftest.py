@@ -57,6 +57,15 @@ def client(server):
         yield client
 
 
+@pytest.fixture(scope="session")
+def two_ranks():
+    """Two processes in a gloo group, as a trainer's ranks are."""
+    from tests.support.ranks import running_ranks
+
+    with running_ranks() as ranks:
+        yield ranks
+
+
 @pytest.fixture
 def idle_scripted():
     """A server over a scripted backend, which the test starts."""

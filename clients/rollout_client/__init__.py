@@ -7,7 +7,7 @@ from rollout_client.client import RolloutClient
 from rollout_client.episodes import EpisodeOptions
 from rollout_client.security import Tls
 from rollout_client.weights.adapters import LoraWeights, why_not_adapter
-from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
+from rollout_client.weights.options import LoadOptions, PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.episodes import (
     Branch,
@@ -56,6 +56,7 @@ __all__ = [
     "GenerateOptions",
     "InFlight",
     "InvalidRequestError",
+    "LoadOptions",
     "LoraWeights",
     "OverloadedError",
     "PermissionDeniedError",

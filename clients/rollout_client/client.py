@@ -21,7 +21,8 @@ from rollout_client.saving import save_weights
 from rollout_client.security import Tls
 from rollout_client.weights import push, verify
 from rollout_client.weights.cancellation import Cancellation
-from rollout_client.weights.options import PushOptions, VerifyOptions, WeightSource
+from rollout_client.weights.loading import load_message
+from rollout_client.weights.options import LoadOptions, PushOptions, VerifyOptions, WeightSource
 from rollout_grpc.core.control import DEFAULT_LEASE_SECONDS, SleepLevel
 from rollout_grpc.core.errors import DeadlineExceededError, RolloutError
 from rollout_grpc.core.generation import Sample
@@ -32,6 +33,7 @@ from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import sample_from_message
 from rollout_grpc.wire.info import info_from_message
 from rollout_grpc.wire.scoring import scores_from_message
+from rollout_grpc.wire.weights import update_from_message
 
 _Request = TypeVar("_Request")
 _Reply = TypeVar("_Reply")
@@ -160,6 +162,23 @@ class RolloutClient(Episodes):
         `adapter`, it is a PEFT model or folder, whose LoRA is served under that name.
         """
         return push.push_weights(self._connection, source, timeout=timeout, **options)
+
+    def load_weights(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> WeightUpdate:
+        """Has the server read a folder from under its --weights-root, all or nothing.
+
+        `path` is the server's: absolute, or relative to that root. With `adapter`, it is a PEFT
+        folder. The call returns once the new weights are served.
+        """
+        attempts = Attempts(self._connection, timeout, "loading weights", repeatable=False)
+        request = load_message(path, **options)
+        reply = self._call(self._connection.stub.LoadWeights, request, attempts)
+        return update_from_message(reply.update)
 
     def verify_weights(
         self,

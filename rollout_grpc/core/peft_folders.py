@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from rollout_grpc.core.adapters import split_factor_name, why_not_adaptable
 from rollout_grpc.core.catalog import quoted, unwrap
 from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.tensor_files import read_shapes
 
 CONFIG_FILE = "adapter_config.json"
 TENSOR_FILE = "adapter_model.safetensors"
@@ -63,15 +62,14 @@ def read_scales(folder: Path) -> dict[str, float]:
             raise InvalidRequestError(
                 f"{where} has no {name}. Give a folder that PEFT saved with safetensors."
             )
+    shapes = read_shapes(folder / TENSOR_FILE)
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         _check_types(config)
-        with safe_open(folder / TENSOR_FILE, "numpy") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
         reason = why_not_plain(config) or next(filter(None, map(_why_no_factor, shapes)), None)
         if reason is None:
-            return dict(_scale(config, name, shape) for name, shape in shapes.items())
-    except (OSError, SafetensorError, re.error, ArithmeticError, *_WRONG_VALUES) as error:
+            return dict(_scale(config, name, list(shape)) for name, shape in shapes.items())
+    except (OSError, re.error, ArithmeticError, *_WRONG_VALUES) as error:
         raise InvalidRequestError(f"The adapter in {where} cannot be read: {error}") from None
     raise InvalidRequestError(
         f"The adapter in {where} cannot be served as an adapter, since {reason}. "

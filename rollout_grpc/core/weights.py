@@ -11,12 +11,16 @@ from rollout_grpc.core.checks import check_count
 from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.limits import MAX_NAME_CHARACTERS
+from rollout_grpc.core.slices import Slice
 
 # The largest checkpoints have some 140,000 tensors, one for each expert's matrices and scales.
 MAX_TENSORS = 1 << 19
 MAX_DIMENSIONS = 16
 MAX_TENSOR_NAME_CHARACTERS = 1024
 MAX_DELTA_SPAN = 16 << 20
+MAX_SENDERS = 4096
+# Of one tensor in an update, and of all tensors in one request for their digests.
+MAX_SLICES = 4096
 
 _LARGEST_FLOAT32 = 3.4e38
 
@@ -43,12 +47,16 @@ class InFlight(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """A tensor as it is sent. With a `base_digest`, its chunks may be deltas against that base."""
+    """A tensor as it is sent. With a `base_digest`, its chunks may be deltas against that base.
+
+    With a `slice`, the chunks and the base are only that part of it.
+    """
 
     name: str
     dtype: DType
     shape: tuple[int, ...]
     base_digest: str = ""
+    slice: Slice | None = None
 
     def __post_init__(self) -> None:
         _check_length("A tensor's name", self.name)
@@ -56,6 +64,15 @@ class TensorSpec:
             raise InvalidRequestError(
                 f"{self.name!r} has {len(self.shape):,} dimensions, but may have {MAX_DIMENSIONS}."
             )
+        if self.slice and not self.slice.lies_in(self.shape):
+            raise InvalidRequestError(
+                f"The slice {self.slice!s:.400} of {self.name!r} is empty, or does not lie within "
+                f"its shape, {list(self.shape)}."
+            )
+
+    @property
+    def sent_shape(self) -> tuple[int, ...]:
+        return self.slice.sizes if self.slice else self.shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,11 +102,21 @@ class AdapterSpec:
         return cls(name, usual, {m: scale for m, scale in scales.items() if scale != usual})
 
 
+@dataclass(frozen=True, slots=True)
+class SavedFile:
+    """A file of safetensors, as it was when it was found."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
     """How an update begins. Batches may declare more tensors.
 
     With `checkpoint`, a name that both the state dict and checkpoints use is the checkpoint's.
+    With `files`, there are no batches: each engine reads the tensors when the update is prepared.
     """
 
     tensors: tuple[TensorSpec, ...] = ()
@@ -99,6 +126,8 @@ class Manifest:
     adapter: AdapterSpec | None = None
     update_id: str = ""
     checkpoint: bool = False
+    senders: int = 1
+    files: tuple[SavedFile, ...] = ()
 
     def __post_init__(self) -> None:
         if self.policy_version is not None:
@@ -106,6 +135,14 @@ class Manifest:
         _check_length("update_id", self.update_id, MAX_NAME_CHARACTERS)
         if self.adapter and self.partial:
             raise InvalidRequestError("An update replaces an adapter whole. Leave partial unset.")
+        if self.senders > MAX_SENDERS:
+            raise InvalidRequestError(
+                f"The update has {self.senders:,} senders, but may have {MAX_SENDERS:,}.", "senders"
+            )
+        if self.senders > 1 and not self.update_id:
+            raise InvalidRequestError(
+                "An update with several senders needs an update_id, the same for all.", "update_id"
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,10 +167,11 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """More declarations, and then more chunks."""
+    """More declarations, and then more chunks, which count only this `sender`'s declarations."""
 
     tensors: tuple[TensorSpec, ...] = ()
     chunks: tuple[Chunk, ...] = ()
+    sender: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -192,6 +230,7 @@ class ServedWeights:
     policy_version: int = 0
     checkpoint_tensors: tuple[ServedTensor, ...] = ()
     adapter: AdapterSpec | None = None
+    slice_digests: tuple[str, ...] = ()
 
 
 def check_tensor_count(count: int) -> None:

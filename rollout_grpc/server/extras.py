@@ -8,13 +8,13 @@ import importlib.util
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Protocol, Self, cast
 
 from rollout_grpc.backend import Backend
 from rollout_grpc.core.errors import PreconditionError, StartupError
 from rollout_grpc.server.access import Access
 from rollout_grpc.server.endpoint import Endpoint
+from rollout_grpc.server.folders import Roots
 from rollout_grpc.server.http.admission import Admission
 from rollout_grpc.server.http.listener import Listener
 from rollout_grpc.server.http.metrics_port import MetricsPort
@@ -43,6 +43,7 @@ def _seconds(text: str) -> float:
 class ExtraOptions:
     http_port: int | None = None
     metrics_port: int | None = None
+    weights_root: str | None = None
     adapter_root: str | None = None
     http_allowed_host: list[str] | None = None
     served_model_name: list[str] | None = None
@@ -54,6 +55,7 @@ class ExtraOptions:
         add = parser.add_argument
         add("--http-port", type=_port, metavar="PORT", help="also serve OpenAI's and vLLM's routes")
         add("--metrics-port", type=_port, metavar="PORT", help="serve Prometheus metrics alone")
+        add("--weights-root", metavar="FOLDER", help="let callers load weights from under it")
         add("--adapter-root", metavar="FOLDER", help="let HTTP load adapters from under it")
         add(
             "--http-allowed-host",
@@ -106,6 +108,7 @@ class Extras:
         errors = {"grpc": grpc_errors, "http": self._admission.errors}
         self._metrics = Metrics(errors, lambda: self._status.tokens_per_second)
         self._servers: list[_Server] = []
+        self.roots = Roots()
         self.http_url: str | None = None
         self._metrics_url: str | None = None
         self.episodes = self._admission.episodes
@@ -118,6 +121,7 @@ class Extras:
         self._admission.allow_host(host)
         if options.adapter_root is not None and options.http_port is None:
             raise StartupError("--adapter-root is for the HTTP API. Give --http-port too.")
+        self.roots = Roots.from_flags(options.weights_root, options.adapter_root)
         if options.http_port is not None:
             server = self._http_server("--http-port")
             listener = Listener.open(Endpoint(host, options.http_port), self._tls, "--http-port")
@@ -173,10 +177,6 @@ class Extras:
         from rollout_grpc.server.http.app import make_app
         from rollout_grpc.server.http.server import HttpServer
 
-        root = None
-        if (given := self._options.adapter_root) is not None:
-            root = Path(given).expanduser().resolve()
-            if not (given and root.is_dir()):
-                raise StartupError(f"--adapter-root is {given!r}, which is not a folder.")
-        app = make_app(self._admission, self._metrics, root, self._options.served_model_name or ())
+        aliases = self._options.served_model_name or ()
+        app = make_app(self._admission, self._metrics, self.roots, aliases)
         return HttpServer(app, self._admission)

@@ -59,7 +59,7 @@ async def run(options: ProcessOptions, load: Callable[[], Backend]) -> None:
             # A full collection walks everything that torch and transformers imported, which stops
             # every call for a noticeable time.
             gc.freeze()
-            await server.serve(extras.serve(backend), extras)
+            await server.serve(extras.serve(backend), extras, extras.roots.weights)
             say(announcement(endpoint, options.access, options.tls))
             failure = asyncio.create_task(backend.failure())
             await _first_of(stopping, failure)

@@ -30,7 +30,7 @@ class UpdateLock:
         except TimeoutError:
             raise ConflictError(
                 "Another weight update is under way, and the server takes one at a time. "
-                "Try again when it has ended, and send updates from one process only."
+                "Try again when it has ended, and give the ranks of one trainer a group."
             ) from None
 
     async def __aexit__(self, *_: object) -> None:
@@ -49,7 +49,9 @@ class LogEntry:
         self.declare(manifest.tensors)
 
     def declare(self, tensors: Iterable[TensorSpec]) -> None:
-        self.names += sum(hash(unwrap(tensor.name)) for tensor in tensors)
+        # A tensor counts once, by its first slice, however it is shared out.
+        firsts = (t for t in tensors if not (t.slice and any(t.slice.offsets)))
+        self.names += sum(hash(unwrap(tensor.name)) for tensor in firsts)
 
 
 class CommitLog:

@@ -1,7 +1,7 @@
 """Weight updates: one at a time, staged on a thread of their own, then committed by the engine."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar, TypeVarTuple
 
@@ -9,7 +9,7 @@ from rollout_grpc.backend import OpenUpdate
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import PreconditionError, RolloutError
 from rollout_grpc.core.info import UpdateTotals
-from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, TensorSpec, WeightUpdate
 from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.engine import Engine
 from rollout_grpc.updates.checkpoint_files import checkpoint_tensors
@@ -65,20 +65,28 @@ class WeightUpdates:
                     self._open = None
 
     async def describe(
-        self, *, digests: bool, adapter: str = "", checkpoint: bool = False
+        self,
+        *,
+        digests: bool,
+        adapter: str = "",
+        checkpoint: bool = False,
+        slices: Sequence[TensorSpec] = (),
     ) -> ServedWeights:
         def read() -> ServedWeights:
             if not adapter:
                 weights = self._store.describe(
                     digests=digests and self._served, checkpoint=checkpoint
                 )
-                return replace(weights, policy_version=self._engine.policy_version)
+                of_slices = self._store.digests_of(slices) if self._served else ("",) * len(slices)
+                version = self._engine.policy_version
+                return replace(weights, policy_version=version, slice_digests=of_slices)
             version, factors = self._adapter(adapter)
             tensors = describe_factors(self._store, factors, digests=digests, checkpoint=checkpoint)
             spec = adapter_spec(adapter, factors)
             return ServedWeights(tensors=tensors, policy_version=version, adapter=spec)
 
-        return await self._thread.run(read) if digests or checkpoint or adapter else read()
+        is_quick = not (digests or checkpoint or adapter or slices)
+        return read() if is_quick else await self._thread.run(read)
 
     async def export(self, adapter: str = "", *, checkpoint: bool = False) -> Export:
         """The model's weights or an adapter, with the version that they are served as."""

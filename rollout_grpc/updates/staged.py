@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rollout_grpc.core.errors import UnavailableError
+from rollout_grpc.core.tensor_files import read_batches
 from rollout_grpc.core.weights import AdapterSpec, Batch, Manifest, WeightUpdate
 from rollout_grpc.engine.changes import WeightsState
 from rollout_grpc.engine.engine import Engine
@@ -18,6 +19,7 @@ from rollout_grpc.weights.store import WeightStore
 
 T = TypeVar("T")
 
+_WITHDRAWN = "The update was withdrawn before its commit."
 SPOILED = (
     "An update failed while it was being written in place, so the server holds no usable "
     "weights. Send it a whole update."
@@ -40,11 +42,15 @@ class StagedUpdate(ABC):
         return self._engine.weights_state is WeightsState.OVERWRITING
 
     def write(self, batch: Batch) -> None:
-        self._staging.declare(batch.tensors)
-        self._staging.write(batch.chunks)
+        self._staging.declare(batch.tensors, batch.sender)
+        self._staging.write(batch.chunks, batch.sender)
 
     def prepare(self) -> None:
         if not self._prepared:
+            for batch in read_batches(self._manifest.files):
+                if self._withdrawn:
+                    raise UnavailableError(_WITHDRAWN)
+                self.write(batch)
             self._finish()
             self._prepared = True
 
@@ -78,7 +84,7 @@ class StagedUpdate(ABC):
         """Asks the engine, which gives the served version and the stall in seconds."""
 
     def _wait_for(self, ask: Callable[[], Future[T]]) -> T:
-        withdrawn = UnavailableError("The update was withdrawn before its commit.")
+        withdrawn = UnavailableError(_WITHDRAWN)
         if self._withdrawn:
             raise withdrawn
         self._awaited = asked = ask()
@@ -106,12 +112,12 @@ class StagedWeights(StagedUpdate):
         self._store = store
 
     def write(self, batch: Batch) -> None:
-        self._staging.declare(batch.tensors)
+        self._staging.declare(batch.tensors, batch.sender)
         served = self._engine.weights_state is WeightsState.SERVED
         # Not sooner, so that an update which is refused for its names spoils nothing.
         if batch.chunks and self._store.in_place and served:
             self._wait_for(partial(self._engine.suspend, self._manifest.in_flight))
-        self._staging.write(batch.chunks)
+        self._staging.write(batch.chunks, batch.sender)
 
     def abandon(self) -> None:
         self._engine.check_gpu()

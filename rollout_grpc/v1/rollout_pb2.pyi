@@ -849,6 +849,8 @@ class WeightManifest(_message.Message):
     UPDATE_ID_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     WANT_CUDA_IPC_FIELD_NUMBER: _builtins.int
+    SENDERS_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     """The trainer's label for these weights. Default: the served version plus one. It may repeat
     or go down, as when a run restarts.
@@ -874,6 +876,14 @@ class WeightManifest(_message.Message):
     """With `want_shared_memory`, also asks for a buffer on the server's GPU, laid out as
     docs/weights.md says. If there is one, the response header `rollout-cuda-ipc` names it.
     """
+    senders: _builtins.int
+    """How many calls make up this update, each with tensors or slices of its own. 0 means 1. They
+    give the same `update_id` and options. Sender 0 opens the update, and the others join within a
+    minute of its response headers. Each ends with a commit, and the last commit makes the update.
+    If any call fails before that, they all do.
+    """
+    sender: _builtins.int
+    """Which of them this call is, from 0. Its chunks count only its own declarations."""
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """Batches may declare more."""
@@ -894,10 +904,12 @@ class WeightManifest(_message.Message):
         update_id: _builtins.str = ...,
         checkpoint: _builtins.bool = ...,
         want_cuda_ipc: _builtins.bool = ...,
+        senders: _builtins.int = ...,
+        sender: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "policy_version", b"policy_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "checkpoint", b"checkpoint", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "tensors", b"tensors", "update_id", b"update_id", "want_cuda_ipc", b"want_cuda_ipc", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "checkpoint", b"checkpoint", "in_flight", b"in_flight", "partial", b"partial", "policy_version", b"policy_version", "sender", b"sender", "senders", b"senders", "tensors", b"tensors", "update_id", b"update_id", "want_cuda_ipc", b"want_cuda_ipc", "want_shared_memory", b"want_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__policy_version: _TypeAlias = _typing.Literal["policy_version"]  # noqa: Y015
     _WhichOneofArgType__policy_version: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version"]  # noqa: Y015
@@ -965,6 +977,7 @@ class TensorSpec(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     BASE_DIGEST_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As in the model's state dict, or as in its checkpoint."""
     dtype: Global___DType.ValueType
@@ -975,6 +988,12 @@ class TensorSpec(_message.Message):
     """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def slice(self) -> Global___TensorSlice:
+        """If set, the chunks hold only this part of the tensor, and `base_digest` is this part's. `shape`
+        is still the whole tensor's. An update's slices of a tensor must hold each value exactly once.
+        """
+
     def __init__(
         self,
         *,
@@ -982,14 +1001,41 @@ class TensorSpec(_message.Message):
         dtype: Global___DType.ValueType = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         base_digest: _builtins.str = ...,
+        slice: Global___TensorSlice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["slice", b"slice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_digest", b"base_digest", "dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_digest", b"base_digest", "dtype", b"dtype", "name", b"name", "shape", b"shape", "slice", b"slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TensorSpec: _TypeAlias = TensorSpec  # noqa: Y015
+
+@_typing.final
+class TensorSlice(_message.Message):
+    """In each dimension, `sizes` indices from `offsets` on. No size is 0. Its bytes are row-major."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        offsets: _abc.Iterable[_builtins.int] | None = ...,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offsets", b"offsets", "sizes", b"sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorSlice: _TypeAlias = TensorSlice  # noqa: Y015
 
 @_typing.final
 class WeightChunk(_message.Message):
@@ -1220,28 +1266,94 @@ class ExportWeightsResponse(_message.Message):
 Global___ExportWeightsResponse: _TypeAlias = ExportWeightsResponse  # noqa: Y015
 
 @_typing.final
+class LoadWeightsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    POLICY_VERSION_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
+    IN_FLIGHT_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A checkpoint's or a PEFT adapter's folder. It is absolute, or relative to `--weights-root`,
+    and must lie under that.
+    """
+    adapter: _builtins.str
+    """Serve the folder's LoRA under this name."""
+    policy_version: _builtins.int
+    """These three are as in a `WeightManifest`."""
+    partial: _builtins.bool
+    in_flight: Global___InFlight.ValueType
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        adapter: _builtins.str = ...,
+        policy_version: _builtins.int | None = ...,
+        partial: _builtins.bool = ...,
+        in_flight: Global___InFlight.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "policy_version", b"policy_version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version", "adapter", b"adapter", "in_flight", b"in_flight", "partial", b"partial", "path", b"path", "policy_version", b"policy_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__policy_version: _TypeAlias = _typing.Literal["policy_version"]  # noqa: Y015
+    _WhichOneofArgType__policy_version: _TypeAlias = _typing.Literal["_policy_version", b"_policy_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__policy_version) -> _WhichOneofReturnType__policy_version | None: ...
+
+Global___LoadWeightsRequest: _TypeAlias = LoadWeightsRequest  # noqa: Y015
+
+@_typing.final
+class LoadWeightsResponse(_message.Message):
+    """Sent once the new weights are the ones being served."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UPDATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def update(self) -> Global___StreamWeightsResponse: ...
+    def __init__(
+        self,
+        *,
+        update: Global___StreamWeightsResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadWeightsResponse: _TypeAlias = LoadWeightsResponse  # noqa: Y015
+
+@_typing.final
 class DescribeWeightsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DIGESTS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    SLICES_FIELD_NUMBER: _builtins.int
     digests: _builtins.bool
     """Also compute each tensor's digest. This waits for a commit that is under way."""
     adapter: _builtins.str
     """Describe this adapter's tensors, not the model's."""
     checkpoint: _builtins.bool
     """Also fill `checkpoint_tensors`."""
+    @_builtins.property
+    def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
+        """Also fill `slice_digests`, for up to 4,096 of the model's tensors or slices of them."""
+
     def __init__(
         self,
         *,
         digests: _builtins.bool = ...,
         adapter: _builtins.str = ...,
         checkpoint: _builtins.bool = ...,
+        slices: _abc.Iterable[Global___TensorSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint", b"checkpoint", "digests", b"digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint", b"checkpoint", "digests", b"digests", "slices", b"slices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1258,6 +1370,7 @@ class DescribeWeightsResponse(_message.Message):
     POLICY_VERSION_FIELD_NUMBER: _builtins.int
     CHECKPOINT_TENSORS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    SLICE_DIGESTS_FIELD_NUMBER: _builtins.int
     policy_version: _builtins.int
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServedTensor]: ...
@@ -1277,6 +1390,12 @@ class DescribeWeightsResponse(_message.Message):
     def adapter(self) -> Global___AdapterSpec:
         """On an adapter's first piece: its scales."""
 
+    @_builtins.property
+    def slice_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each of the request's `slices`, in the served dtype. It is empty if no tensor with that
+        name and shape is served.
+        """
+
     def __init__(
         self,
         *,
@@ -1285,10 +1404,11 @@ class DescribeWeightsResponse(_message.Message):
         policy_version: _builtins.int = ...,
         checkpoint_tensors: _abc.Iterable[Global___ServedTensor] | None = ...,
         adapter: Global___AdapterSpec | None = ...,
+        slice_digests: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint_tensors", b"checkpoint_tensors", "obsolete_patterns", b"obsolete_patterns", "policy_version", b"policy_version", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "checkpoint_tensors", b"checkpoint_tensors", "obsolete_patterns", b"obsolete_patterns", "policy_version", b"policy_version", "slice_digests", b"slice_digests", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

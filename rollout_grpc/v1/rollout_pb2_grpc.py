@@ -50,6 +50,11 @@ class RolloutServiceStub(object):
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.SerializeToString,
                 response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.FromString,
                 _registered_method=True)
+        self.LoadWeights = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/LoadWeights',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsResponse.FromString,
+                _registered_method=True)
         self.DescribeWeights = channel.unary_stream(
                 '/rollout_grpc.v1.RolloutService/DescribeWeights',
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.DescribeWeightsRequest.SerializeToString,
@@ -119,6 +124,13 @@ class RolloutServiceServicer(object):
         """Replaces the weights, all or nothing: one manifest, its chunks, one commit.
         The server sends its response headers once it has accepted the manifest. From then on, no
         other update can change the weights until this call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadWeights(self, request, context):
+        """Replaces the weights or an adapter, all or nothing, from a folder on the server's own disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -205,6 +217,11 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.StreamWeights,
                     request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.FromString,
                     response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.SerializeToString,
+            ),
+            'LoadWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadWeights,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsResponse.SerializeToString,
             ),
             'DescribeWeights': grpc.unary_stream_rpc_method_handler(
                     servicer.DescribeWeights,
@@ -334,6 +351,33 @@ class RolloutService(object):
             '/rollout_grpc.v1.RolloutService/StreamWeights',
             rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.SerializeToString,
             rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/LoadWeights',
+            rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

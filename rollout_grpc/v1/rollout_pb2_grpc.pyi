@@ -42,6 +42,8 @@ class RolloutServiceStub:
     The server sends its response headers once it has accepted the manifest. From then on, no
     other update can change the weights until this call ends.
     """
+    LoadWeights: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.LoadWeightsRequest, _rollout_pb2.LoadWeightsResponse]
+    """Replaces the weights or an adapter, all or nothing, from a folder on the server's own disk."""
     DescribeWeights: _grpc.UnaryStreamMultiCallable[_rollout_pb2.DescribeWeightsRequest, _rollout_pb2.DescribeWeightsResponse]
     """Lists the served tensors, with their digests if asked."""
     ExportWeights: _grpc.UnaryStreamMultiCallable[_rollout_pb2.ExportWeightsRequest, _rollout_pb2.ExportWeightsResponse]
@@ -77,6 +79,8 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     The server sends its response headers once it has accepted the manifest. From then on, no
     other update can change the weights until this call ends.
     """
+    LoadWeights: _aio.UnaryUnaryMultiCallable[_rollout_pb2.LoadWeightsRequest, _rollout_pb2.LoadWeightsResponse]  # type: ignore[assignment]
+    """Replaces the weights or an adapter, all or nothing, from a folder on the server's own disk."""
     DescribeWeights: _aio.UnaryStreamMultiCallable[_rollout_pb2.DescribeWeightsRequest, _rollout_pb2.DescribeWeightsResponse]  # type: ignore[assignment]
     """Lists the served tensors, with their digests if asked."""
     ExportWeights: _aio.UnaryStreamMultiCallable[_rollout_pb2.ExportWeightsRequest, _rollout_pb2.ExportWeightsResponse]  # type: ignore[assignment]
@@ -127,6 +131,14 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         The server sends its response headers once it has accepted the manifest. From then on, no
         other update can change the weights until this call ends.
         """
+
+    @_abc_1.abstractmethod
+    def LoadWeights(
+        self,
+        request: _rollout_pb2.LoadWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.LoadWeightsResponse, _abc.Awaitable[_rollout_pb2.LoadWeightsResponse]]:
+        """Replaces the weights or an adapter, all or nothing, from a folder on the server's own disk."""
 
     @_abc_1.abstractmethod
     def DescribeWeights(

@@ -17,9 +17,10 @@ from rollout_grpc.core.adapters import (
 from rollout_grpc.core.catalog import first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import AdapterSpec, DType, ServedTensor, TensorSpec
-from rollout_grpc.weights.base_staging import BaseStaging, declared_twice, no_tensors
+from rollout_grpc.weights.assembly import Assembly, declared_twice
+from rollout_grpc.weights.base_staging import BaseStaging, MakeReceiver, no_tensors
 from rollout_grpc.weights.memory import room_for
-from rollout_grpc.weights.receivers import Receiver, StagingReceiver
+from rollout_grpc.weights.receivers import Receiver
 from rollout_grpc.weights.store import WeightStore, digest_of
 from rollout_grpc.weights.tensors import wire_dtype
 
@@ -71,7 +72,7 @@ class AdapterStaging(BaseStaging):
         a, b = (self._factors[module][factor].to(device) for factor in "AB")
         return a, b, self._scales.get(module, self._default_scale)
 
-    def _receiver(self, spec: TensorSpec) -> Receiver:
+    def _admit(self, spec: TensorSpec) -> MakeReceiver:
         if not (split := split_factor_name(spec.name)):
             raise InvalidRequestError(
                 f"{quoted(spec.name)} is no LoRA factor. An adapter holds only "
@@ -91,7 +92,7 @@ class AdapterStaging(BaseStaging):
             )
         pair[factor] = torch.empty(spec.shape, dtype=dtype, device="meta")
         spare = partial(torch.empty, spec.shape, dtype=dtype)
-        return StagingReceiver(spec, dtype, spare, partial(pair.__setitem__, factor))
+        return partial(_receiver, Assembly(dtype, spare, partial(pair.__setitem__, factor)))
 
     def _module(self, name: str) -> str:
         """Its name in the served model."""
@@ -133,8 +134,12 @@ class AdapterStaging(BaseStaging):
             raise InvalidRequestError(
                 f"{quoted(spec.name)} has rank {rank:,}, but may have 1 to {MAX_RANK:,}."
             )
-        if spec.dtype is DType.INT64:
-            raise InvalidRequestError(f"{quoted(spec.name)} is int64, but must be floating-point.")
+
+
+def _receiver(factor: Assembly, spec: TensorSpec) -> Receiver:
+    if spec.dtype is DType.INT64:
+        raise InvalidRequestError(f"{quoted(spec.name)} is int64, but must be floating-point.")
+    return factor.receiver(spec)
 
 
 def adapter_spec(name: str, factors: Factors) -> AdapterSpec:

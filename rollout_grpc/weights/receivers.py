@@ -20,8 +20,8 @@ class Receiver:
 
     def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec
-        self._name = quoted(spec.name)
-        self._size = math.prod(spec.shape) * spec.dtype.itemsize
+        self._name = f"{quoted(spec.name)}{spec.slice or ''}"
+        self._size = math.prod(spec.sent_shape) * spec.dtype.itemsize
         self._received = 0
         self._split_value = b""
 

@@ -9,10 +9,12 @@ import torch
 from rollout_grpc.core.catalog import check_fit, first_few, quoted
 from rollout_grpc.core.errors import InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import ServedTensor, TensorSpec
-from rollout_grpc.weights.base_staging import BaseStaging, declared_twice, no_tensors
+from rollout_grpc.weights.assembly import Assembly, declared_twice
+from rollout_grpc.weights.base_staging import BaseStaging, MakeReceiver, no_tensors
 from rollout_grpc.weights.conversions import Conversion
-from rollout_grpc.weights.receivers import Receiver, StagingReceiver, TiedReceiver
+from rollout_grpc.weights.receivers import Receiver, TiedReceiver
 from rollout_grpc.weights.store import WeightStore, digest_of
+from rollout_grpc.weights.tensors import sliced
 
 _NEEDS_EVERYTHING = "The server holds no usable weights, so it needs all of them, sent whole."
 
@@ -43,9 +45,9 @@ class Staging(BaseStaging):
         self._tied: list[tuple[str, TiedReceiver]] = []
         self._parts: dict[Conversion, _Parts] = {}
 
-    def declare(self, specs: Sequence[TensorSpec]) -> None:
+    def declare(self, specs: Sequence[TensorSpec], sender: int = 0) -> None:
         self._catalog.check_known(spec.name for spec in specs)
-        super().declare(specs)
+        super().declare(specs, sender)
 
     def finish(self) -> None:
         """Checks that nothing is missing, and prepares the swap."""
@@ -58,7 +60,9 @@ class Staging(BaseStaging):
             if len(parts.declared) < len(conversion.parts):
                 self._convert(conversion, {**self._store.served_parts(conversion)} | parts.complete)
         for name, tied in self._tied:
-            if tied.digest.hexdigest() != digest_of(self._store.staged(name)):
+            if tied.digest.hexdigest() != digest_of(
+                sliced(self._store.staged(name), tied.spec.slice)
+            ):
                 raise InvalidRequestError(
                     f"{quoted(self._staged[name].name)} and {quoted(tied.spec.name)} differ, but "
                     "the served model ties them. Tie them in the trainer, or serve a checkpoint "
@@ -85,31 +89,44 @@ class Staging(BaseStaging):
                 + (way_out if self._has_base else _NEEDS_EVERYTHING)
             )
 
-    def _receiver(self, spec: TensorSpec) -> Receiver:
+    def _admit(self, spec: TensorSpec) -> MakeReceiver:
         served = self._catalog.find(spec.name, spec.shape)
         if served is None:
-            return Receiver(spec)
+            return Receiver
         check_fit(spec, served)
+        make_receiver = self._destination(spec, served)
+
+        def checked(part: TensorSpec) -> Receiver:
+            check_fit(part, served)  # Each slice has a dtype of its own.
+            return make_receiver(part)
+
+        return checked
+
+    def _destination(self, spec: TensorSpec, served: ServedTensor) -> MakeReceiver:
         if served.part_of:
             conversion = self._store.conversions[served]
             if not conversion.only_renames:
-                return self._part_receiver(spec, served, conversion)
+                return self._part(spec, served, conversion).receiver
             served = self._store.entry(served.part_of[0])
         store, name = self._store, served.name
-        dtype = store.like(name).dtype
         if name in self._staged:
-            tied = TiedReceiver(spec, dtype)
-            self._tied.append((name, tied))
-            return tied
-        if spec.base_digest:
-            self._check_base(spec, served)
+            return partial(self._tied_receiver, name)
         self._staged[name] = spec
         spare, base = partial(store.spare, name), partial(store.served, name)
-        return StagingReceiver(spec, dtype, spare, lambda _: store.filled(name), base)
+        assembly = Assembly(store.like(name).dtype, spare, lambda _: store.filled(name), base)
+        return partial(self._receiver, served, assembly)
 
-    def _part_receiver(
-        self, spec: TensorSpec, part: ServedTensor, conversion: Conversion
-    ) -> Receiver:
+    def _receiver(self, served: ServedTensor, assembly: Assembly, spec: TensorSpec) -> Receiver:
+        if spec.base_digest:
+            self._check_base(spec, served)
+        return assembly.receiver(spec)
+
+    def _tied_receiver(self, name: str, spec: TensorSpec) -> Receiver:
+        tied = TiedReceiver(spec, self._store.like(name).dtype)
+        self._tied.append((name, tied))
+        return tied
+
+    def _part(self, spec: TensorSpec, part: ServedTensor, conversion: Conversion) -> Assembly:
         if conversion not in self._parts:
             if any(name in self._staged for name in part.part_of):
                 raise declared_twice(spec)
@@ -120,7 +137,7 @@ class Staging(BaseStaging):
         parts.declared.add(part.name)
         dtype = self._store.like(part.part_of[0]).dtype
         spare = partial(torch.empty, spec.shape, dtype=dtype)
-        return StagingReceiver(spec, dtype, spare, partial(self._take_part, conversion, part.name))
+        return Assembly(dtype, spare, partial(self._take_part, conversion, part.name))
 
     def _take_part(self, conversion: Conversion, name: str, tensor: torch.Tensor) -> None:
         complete = self._parts[conversion].complete
@@ -142,9 +159,9 @@ class Staging(BaseStaging):
                 f"{quoted(spec.name)} is a delta in {spec.dtype}, but a delta must be in the "
                 f"served dtype, {served.dtype}."
             )
-        if spec.base_digest != (digest := self._store.digest(served.name)):
+        if spec.base_digest != (digest := self._store.digest(served.name, spec.slice)):
             raise PreconditionError(
                 f"{quoted(spec.name)} is a delta against {quoted(spec.base_digest)}, but the "
                 f"served tensor's digest is {digest!r}. Send it whole."
             )
-        self.delta_tensors += 1
+        self._with_base.add(served.name)

@@ -8,12 +8,13 @@ import torch
 import xxhash
 
 from rollout_grpc.core.catalog import Catalog
-from rollout_grpc.core.weights import ServedTensor, ServedWeights
+from rollout_grpc.core.slices import Slice
+from rollout_grpc.core.weights import MAX_SLICES, ServedTensor, ServedWeights, TensorSpec
 from rollout_grpc.weights.conversions import Conversion, find_conversions
 from rollout_grpc.weights.cuda_memory import CudaMemory
 from rollout_grpc.weights.memory import DeviceMemory, Holders, HostMemory, InPlaceMemory, Memory
 from rollout_grpc.weights.names import Aliases, obsolete_patterns, tied_groups
-from rollout_grpc.weights.tensors import bytes_of, torch_dtype, wire_dtype
+from rollout_grpc.weights.tensors import bytes_of, sliced, torch_dtype, wire_dtype
 
 _DIGEST_STEP = 1 << 24
 
@@ -56,7 +57,7 @@ class WeightStore:
             tensors=self.tensors, obsolete_patterns=obsolete_patterns(model)
         )
         self._index = {name: index for index, group in enumerate(groups) for name in group}
-        self._digests: dict[str, str] = {}
+        self._digests: dict[str, dict[Slice | None, str]] = {}
         self._memory = memory(self._holders)
         self.gpu = self._memory.gpu
 
@@ -120,10 +121,22 @@ class WeightStore:
     def staged(self, name: str) -> torch.Tensor:
         return self._memory.staged(self._index[name])
 
-    def digest(self, name: str) -> str:
-        if name not in self._digests:
-            self._digests[name] = digest_of(self.served(name))
-        return self._digests[name]
+    def digest(self, name: str, part: Slice | None = None) -> str:
+        known = self._digests.setdefault(name, {})
+        if part not in known:
+            if len(known) > MAX_SLICES:
+                known.clear()
+            known[part] = digest_of(sliced(self.served(name), part))
+        return known[part]
+
+    def digests_of(self, specs: Iterable[TensorSpec]) -> tuple[str, ...]:
+        """One is empty where no tensor has that name and shape."""
+        return tuple(
+            self.digest(self.entry(spec.name).name, spec.slice)
+            if spec.name in self._index and self.entry(spec.name).shape == spec.shape
+            else ""
+            for spec in specs
+        )
 
     def describe(self, *, digests: bool, checkpoint: bool = False) -> ServedWeights:
         """With neither option, any thread may call it at any time."""

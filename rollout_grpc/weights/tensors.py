@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rollout_grpc.core.slices import Slice
 from rollout_grpc.core.weights import DType
 
 Bytes = NDArray[np.uint8]
@@ -26,6 +27,10 @@ def wire_dtype(dtype: torch.dtype) -> DType:
 def bytes_of(tensor: torch.Tensor) -> Bytes:
     """A view of a contiguous tensor in host memory."""
     return tensor.view(-1).view(torch.uint8).numpy()
+
+
+def sliced(tensor: torch.Tensor, part: Slice | None) -> torch.Tensor:
+    return tensor[part.index] if part else tensor
 
 
 def all_finite(data: Bytes, dtype: torch.dtype) -> bool:

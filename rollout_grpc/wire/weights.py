@@ -5,7 +5,9 @@ from dataclasses import asdict, fields
 
 from rollout_grpc.core.catalog import quoted
 from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.slices import Slice
 from rollout_grpc.core.weights import (
+    MAX_DIMENSIONS,
     AdapterSpec,
     InFlight,
     Manifest,
@@ -30,6 +32,7 @@ def spec_to_message(spec: TensorSpec) -> pb.TensorSpec:
         dtype=dtype_to_message(spec.dtype),
         shape=spec.shape,
         base_digest=spec.base_digest,
+        slice=spec.slice and pb.TensorSlice(offsets=spec.slice.offsets, sizes=spec.slice.sizes),
     )
 
 
@@ -38,7 +41,23 @@ def spec_from_message(message: pb.TensorSpec) -> TensorSpec:
         dtype = dtype_from_message(message.dtype)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{quoted(message.name)}: {error}") from None
-    return TensorSpec(message.name, dtype, tuple(message.shape[:]), message.base_digest)
+    part = None
+    if message.HasField("slice"):
+        # One more than may be, which is then refused.
+        most = MAX_DIMENSIONS + 1
+        part = Slice(tuple(message.slice.offsets[:most]), tuple(message.slice.sizes[:most]))
+    return TensorSpec(message.name, dtype, tuple(message.shape[:]), message.base_digest, part)
+
+
+def in_flight_to_message(mode: InFlight) -> "pb.InFlight.ValueType":
+    return _MODE_NUMBERS[mode]
+
+
+def in_flight_from_message(number: "pb.InFlight.ValueType") -> InFlight:
+    if number not in _MODES:
+        known = ", ".join(pb.InFlight.keys())
+        raise InvalidRequestError(f"in_flight is {number}, but must be one of {known}.")
+    return _MODES[number]
 
 
 def manifest_to_message(manifest: Manifest) -> pb.WeightManifest:
@@ -46,26 +65,25 @@ def manifest_to_message(manifest: Manifest) -> pb.WeightManifest:
         policy_version=manifest.policy_version,
         tensors=map(spec_to_message, manifest.tensors),
         partial=manifest.partial,
-        in_flight=_MODE_NUMBERS[manifest.in_flight],
+        in_flight=in_flight_to_message(manifest.in_flight),
         adapter=_adapter_to_message(manifest.adapter),
         update_id=manifest.update_id,
         checkpoint=manifest.checkpoint,
+        senders=manifest.senders,
     )
 
 
 def manifest_from_message(message: pb.WeightManifest) -> Manifest:
-    if message.in_flight not in _MODES:
-        known = ", ".join(pb.InFlight.keys())
-        raise InvalidRequestError(f"in_flight is {message.in_flight}, but must be one of {known}.")
     check_tensor_count(max(len(message.tensors), len(message.adapter.module_scales)))
     return Manifest(
         policy_version=message.policy_version if message.HasField("policy_version") else None,
         tensors=tuple(map(spec_from_message, message.tensors)),
         partial=message.partial,
-        in_flight=_MODES[message.in_flight],
+        in_flight=in_flight_from_message(message.in_flight),
         adapter=_adapter_from_message(message),
         update_id=message.update_id,
         checkpoint=message.checkpoint,
+        senders=message.senders or 1,
     )
 
 
@@ -83,6 +101,7 @@ def served_weights_to_messages(weights: ServedWeights) -> Iterator[pb.DescribeWe
         message = pb.DescribeWeightsResponse(
             obsolete_patterns=weights.obsolete_patterns if span.start == 0 else (),
             adapter=_adapter_to_message(weights.adapter) if span.start == 0 else None,
+            slice_digests=weights.slice_digests if span.start == 0 else (),
             policy_version=weights.policy_version,
         )
         for tensor in everything[span]:
@@ -104,6 +123,7 @@ def served_weights_from_messages(messages: Sequence[pb.DescribeWeightsResponse])
         obsolete_patterns=tuple(p for message in messages for p in message.obsolete_patterns),
         policy_version=messages[0].policy_version,
         adapter=_adapter_from_message(messages[0]),
+        slice_digests=tuple(d for message in messages for d in message.slice_digests),
     )
 
 

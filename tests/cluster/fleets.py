@@ -93,7 +93,7 @@ class ThreadActor:
 
 
 @contextlib.contextmanager
-def running_fleet(folder, count=2):
+def running_fleet(folder, count=2, weights_root=None):
     """Yields the `actors`, the `backend`, a `client`, and `run` for a coroutine."""
     options = EngineOptions(
         model=folder, dtype=DType.FLOAT32, threads=1, kv_cache_tokens=8192, portable=True
@@ -112,8 +112,9 @@ def running_fleet(folder, count=2):
         )
         rig.server = GrpcServer()
         endpoint = await rig.server.start(Endpoint("127.0.0.1", 0))
-        await rig.server.serve(rig.backend)
-        return str(endpoint)
+        await rig.server.serve(rig.backend, weights_root=weights_root)
+        rig.address = str(endpoint)
+        return rig.address
 
     async def stop():
         await rig.server.stop(0)

@@ -21,7 +21,9 @@ from tests.cluster.parts import (
 )
 from tests.engine.test_routed_experts import own_experts
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model
+from tests.support.ranks import push_shards
 from tests.support.servers import running_server, wait_until
+from tests.support.weights import saved_long_ago
 
 # An odd vocabulary splits unevenly, and a row-sharded layer's bias must be added only once.
 SETTINGS = {
@@ -48,7 +50,8 @@ def models(kind):
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
     folder = save_checkpoint(models[0], tmp_path_factory.mktemp("model"))
-    with running_server(folder, "--tensor-parallel", 2) as server:
+    root = tmp_path_factory.getbasetemp()
+    with running_server(folder, "--tensor-parallel", 2, "--weights-root", root) as server:
         yield server
 
 
@@ -104,6 +107,21 @@ def test_checkpoints_deltas_and_parts_reach_the_shards(client, models, tmp_path)
     layer.weight.data.neg_()
     client.push_weights({"model.layers.1.self_attn.o_proj.weight": layer.weight}, partial=True)
     assert_serves(client, stepped, 8)
+
+
+def test_a_trainers_shards_and_a_folder_reach_the_shards(
+    server, client, models, two_ranks, tmp_path
+):
+    for dim in (0, -1):
+        for version, model in enumerate([models[dim], nudged(models[dim])]):
+            tensors = dict(model.named_parameters())
+            update, _ = two_ranks.run(
+                push_shards, server.address, tensors, dim, delta=True, policy_version=version
+            )
+            assert_serves(client, model, version)
+        assert update.delta_tensors == len(tensors)
+    client.load_weights(saved_long_ago(models[1], tmp_path), policy_version=7)
+    assert_serves(client, models[1], 7)
 
 
 def test_a_bad_update_changes_no_shard(client, models):

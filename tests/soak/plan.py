@@ -7,15 +7,19 @@ import torch
 
 from rollout_client import LoraWeights
 from tests.support.models import tiny_model
+from tests.support.ranks import in_shards
 
 PATHS = ("tcp", "shared_memory", "delta", "adapter")
+PATHS_OF_TWO = ("shards", "deltas of shards")
+"""On these, a sender is two ranks."""
 ADAPTER = "policy"
 VERSIONS_PER_SENDER = 1000
 _SCALE = 2.0
 
 
 def path_of(version):
-    return PATHS[version // VERSIONS_PER_SENDER % len(PATHS)]
+    paths = PATHS + PATHS_OF_TWO
+    return paths[version // VERSIONS_PER_SENDER % len(paths)]
 
 
 def first_version(sender):
@@ -66,6 +70,10 @@ def push(client, version):
     options = {"policy_version": version, "in_flight": mode_of(version)}
     if path == "adapter":
         return client.push_weights(adapter_of(version), adapter=ADAPTER, **options)
+    if path in PATHS_OF_TWO:
+        options |= {"shared_memory": path == "shards", "delta": path != "shards"}
+        shards = in_shards(weights_of(version))
+        return client.push_weights(shards, group=torch.distributed.group.WORLD, **options)
     options |= {"shared_memory": path == "shared_memory", "delta": path == "delta"}
     return client.push_weights(weights_of(version), **options)
 

@@ -1,6 +1,8 @@
 """Mixed load on a real server, while its senders are killed one after the other."""
 
 import asyncio
+import contextlib
+import random
 import signal
 import statistics
 import tempfile
@@ -12,7 +14,7 @@ import psutil
 from rollout_client import AsyncRolloutClient, RolloutClient
 from tests.soak import plan
 from tests.soak.callers import Callers
-from tests.soak.sender import running_sender
+from tests.soak.sender import COMMITTED, NOT_COMMITTED, UNKNOWN, running_sender
 from tests.support.models import save_checkpoint
 from tests.support.servers import running_server, wait_until
 from tests.support.weights import rings_of, wait_for_turn
@@ -102,10 +104,24 @@ def _send(load, server, client, versions):
             versions += range(first, fatal + 1)
         left = began + load.seconds * (sender + 1) / load.senders - time.monotonic()
         flags = ["--updates", fatal - first, "--interval", max(0, left) / (fatal - first)]
-        with running_sender(server.address, sender, *flags) as process:
-            assert process.wait(load.seconds + 120) == -signal.SIGKILL, "A sender failed."
+        told = _run_until_killed(server.address, sender, flags, load.seconds + 120)
         wait_for_turn(client)
         served = plan.verify(client)[plan.ADAPTER if plan.path_of(first) == "adapter" else ""]
         assert served in (fatal - 1, fatal)
+        assert told in (UNKNOWN, COMMITTED if served == fatal else NOT_COMMITTED)
         committed += served == fatal
     return committed
+
+
+def _run_until_killed(address, sender, flags, seconds):
+    """Of two ranks one is killed. Returns what the other was told."""
+    with contextlib.ExitStack() as stack:
+        survivor = None
+        if plan.path_of(plan.first_version(sender)) in plan.PATHS_OF_TWO:
+            rank = random.Random(sender).randrange(2)
+            flags = [*flags, "--meeting", stack.enter_context(tempfile.TemporaryDirectory())]
+            other = running_sender(address, sender, *flags, "--rank", 1 - rank, "--survives")
+            survivor, flags = stack.enter_context(other), [*flags, "--rank", rank]
+        victim = stack.enter_context(running_sender(address, sender, *flags))
+        assert victim.wait(seconds) == -signal.SIGKILL, "A sender failed."
+        return survivor.wait(seconds) if survivor else UNKNOWN

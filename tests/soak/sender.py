@@ -1,35 +1,26 @@
 """A trainer's process that makes some updates, and dies or freezes in one more."""
 
 import argparse
-import contextlib
 import itertools
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
 import time
 
-from rollout_client import RolloutClient
+from rollout_client import RolloutClient, RolloutError, UnavailableError
 from rollout_client.weights import batches, calls, reader
 from tests.soak import plan
 from tests.support import forking
+from tests.support.ranks import join_group
+
+# How a rank that outlives the other says what it was told about the last update.
+COMMITTED, NOT_COMMITTED, UNKNOWN = 10, 11, 12
 
 
-@contextlib.contextmanager
 def running_sender(address, sender, *flags):
-    arguments = [address, str(sender), *map(str, flags)]
-    if forking.available():
-        process = forking.ForkedProcess(__name__, arguments, sys.__stderr__, dict(os.environ), None)
-    else:
-        process = subprocess.Popen([sys.executable, "-m", __name__, *arguments], stdin=-1)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.stdin.close()
-        process.wait()
+    return forking.running_module(__name__, address, sender, *flags)
 
 
 def send_small_batches(set_value=setattr):
@@ -52,6 +43,14 @@ def _raise_after_message(number, fault):
     calls.UpdateCall.send = send_and_fail
 
 
+def _outlive(client, version):
+    try:
+        plan.push(client, version)
+    except RolloutError as error:
+        return UNKNOWN if isinstance(error, UnavailableError) else NOT_COMMITTED
+    return COMMITTED
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("address")
@@ -60,7 +59,12 @@ def main():
     parser.add_argument("--interval", type=float, default=0)
     parser.add_argument("--signal", type=signal.Signals.__getitem__, default="SIGKILL")
     parser.add_argument("--after-message", type=int, help="default: at a random time")
+    parser.add_argument("--meeting", help="a folder, in which two ranks find each other")
+    parser.add_argument("--rank", type=int)
+    parser.add_argument("--survives", action="store_true")
     options = parser.parse_args()
+    if options.meeting:
+        join_group(options.meeting, options.rank, 2)
     send_small_batches()
     versions = itertools.count(plan.first_version(options.sender))
     with RolloutClient(options.address, timeout=60) as client:
@@ -69,6 +73,8 @@ def main():
             plan.push(client, version)
             seconds = time.monotonic() - began
             time.sleep(max(0, options.interval - seconds))
+        if options.survives:
+            sys.exit(_outlive(client, next(versions)))
         if options.after_message:
             _raise_after_message(options.after_message, options.signal)
         else:

@@ -10,8 +10,8 @@ def test_a_short_soak_finds_nothing_wrong():
     # It ends before the warm-up does, so it sees only a gross leak, and may never fill the cache.
     load = Load(
         seconds=6,
-        senders=4,
-        updates_per_sender=3,
+        senders=6,
+        updates_per_sender=2,
         pause_seconds=20,
         growth_mb=40,
         least_preemptions=0,

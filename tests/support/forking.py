@@ -45,6 +45,22 @@ def available():
     return _parent is not None
 
 
+@contextlib.contextmanager
+def running_module(module, *arguments):
+    """Runs `python -m MODULE ARGUMENTS`, forked if that can be done, and kills it at the end."""
+    arguments = list(map(str, arguments))
+    if available():
+        process = ForkedProcess(module, arguments, sys.__stderr__, dict(os.environ), None)
+    else:
+        process = subprocess.Popen([sys.executable, "-m", module, *arguments], stdin=-1)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.stdin.close()
+        process.wait()
+
+
 class ForkedProcess:
     """Runs `python -m MODULE ARGUMENTS`, and offers what tests use of `subprocess.Popen`."""
 

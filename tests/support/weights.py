@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import os
 import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -63,7 +64,7 @@ class Commits:
 
 
 @contextlib.contextmanager
-def weights_server(model):
+def weights_server(model, root=None):
     """Yields the served `model`, its `commits`, the `address` and a `client`."""
     commits = Commits()
     weights = WeightUpdates(WeightStore(model), commits)
@@ -72,7 +73,7 @@ def weights_server(model):
     async def serve():
         server, stop = GrpcServer(), asyncio.Event()
         endpoint = await server.start(Endpoint("127.0.0.1", 0))
-        await server.serve(SimpleNamespace(weights=weights))
+        await server.serve(SimpleNamespace(weights=weights), weights_root=root)
         started.set_result((str(endpoint), asyncio.get_running_loop(), stop))
         await stop.wait()
         await server.stop()
@@ -87,6 +88,14 @@ def weights_server(model):
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join()
+
+
+def saved_long_ago(model, folder, **options):
+    """A server waits before it loads a folder that has only just been written."""
+    model.save_pretrained(folder, **options)
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    return folder
 
 
 def snapshot(model):

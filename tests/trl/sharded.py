@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 
 from rollout_client import PreconditionError, RolloutClient
 from rollout_client.weights.modules import ModuleTensors
+from rollout_client.weights.senders import Senders
 from tests.support.models import oracle_logprobs, tiny_model
 from tests.support.weights import assert_serves, lora_model
 from tests.trl import parts
@@ -75,11 +76,13 @@ def train(name, address, folder):
         trainer = parts.make_trainer(kind, tiny_model(), folder, lora, **changes)
         trainer.add_callback(callback := OnMainAlone(trainer))
         held = sum(parameter.numel() for parameter in trainer.model.parameters())
-        trainer.train()
+        with patch.object(Senders, "share", autospec=True, side_effect=Senders.share) as share_of:
+            trainer.train()
         shards = (getattr(p, "_local_tensor", p) for p in trainer.model.parameters())
         share = sum(shard.numel() for shard in shards) / held
         state = get_model_state_dict(trainer.model, options=StateDictOptions(full_state_dict=True))
     seen = {"share": share, "steps": parts.steps(trainer)}
+    seen["senders"] = max((call.args[0].count for call in share_of.call_args_list), default=0)
     if callback.seen:
         model = lora_model(tiny_model()) if has_lora else tiny_model()
         model.load_state_dict(state)
@@ -107,4 +110,14 @@ def push(address):
                 versions.append(assert_serves(client, whole))
         else:
             deque(ModuleTensors(model), maxlen=0)
+    with RolloutClient(address) as client:
+        everyone = {"group": torch.distributed.group.WORLD}
+        base = tiny_model(seed=1)
+        model, whole = (lora_model(base) for _ in range(2))
+        fully_shard(model)
+        client.push_weights(model, policy_version=103, **everyone)
+        versions.append(assert_serves(client, whole))
+        client.push_weights(base, **everyone)
+        client.push_weights(model, adapter="in shards", policy_version=104, **everyone)
+        versions.append(assert_serves(client, whole, adapter="in shards"))
     return versions

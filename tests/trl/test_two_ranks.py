@@ -75,5 +75,11 @@ def test_a_callback_on_one_rank_samples_from_a_sharded_model(name, ranks):
         assert main["samples"] == [2, 3, 4]
 
 
+@pytest.mark.parametrize("name", sharded.RUNS)
+def test_under_fsdp2_every_rank_is_a_sender(name, ranks):
+    senders = [rank["sharded"][name]["senders"] for rank in ranks]
+    assert senders == ([2, 2] if name.startswith("fsdp2") else [1, 0])
+
+
 def test_a_lora_under_fsdp2_is_pushed_merged_while_it_has_gradients(ranks):
-    assert ranks[0]["pushes"] == [100, 101, 102]
+    assert ranks[0]["pushes"] == [100, 101, 102, 103, 104]

@@ -6,7 +6,7 @@ import torch
 
 from rollout_grpc.core.errors import CorruptUpdateError, InvalidRequestError, PreconditionError
 from rollout_grpc.core.weights import AdapterSpec, DType, TensorSpec
-from rollout_grpc.server.adapter_folders import load_adapter_folder
+from rollout_grpc.server.folders import load_folder
 from rollout_grpc.updates.manager import WeightUpdates
 from rollout_grpc.weights.adapters import AdapterStaging
 from rollout_grpc.weights.store import WeightStore
@@ -93,13 +93,14 @@ def test_the_limits_hold_at_the_declaration(store):
 def test_the_server_loads_a_folder_of_its_own(tmp_path):
     trainer = lora_model(tiny_model(), alpha_pattern={"up_proj": 2}).bfloat16()
     trainer.save_pretrained(tmp_path)
+    (tmp_path / "empty").mkdir()
     commits = Commits()
 
     async def run():
         weights = WeightUpdates(WeightStore(tiny_model()), commits)
         with pytest.raises(InvalidRequestError, match=r"no adapter_config\.json"):
-            await load_adapter_folder(weights, "a", tmp_path / "missing")
-        return await load_adapter_folder(weights, "a", tmp_path)
+            await load_folder(weights, tmp_path, "empty", adapter="a")
+        return await load_folder(weights, tmp_path, ".", adapter="a")
 
     assert asyncio.run(run()).adapter == "a"
     factors = commits.policies["a"].lora.factors

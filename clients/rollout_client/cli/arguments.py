@@ -42,6 +42,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     _add_generate_flags(command(sampling.generate))
     _add_score_flags(command(sampling.score))
     _add_push_flags(command(weights.push).add_argument)
+    _add_load_flags(command(weights.load).add_argument)
     _add_folder_flags(command(weights.verify).add_argument)
     command(status.adapters)
     command(control.unload).add_argument("name", metavar="NAME")
@@ -123,10 +124,21 @@ def _add_folder_flags(add: _AddFlag) -> None:
 
 def _add_push_flags(add: _AddFlag) -> None:
     _add_folder_flags(add)
+    _add_commit_flags(add)
+    add("--shared-memory", action=argparse.BooleanOptionalAction, help="(default: if possible)")
+
+
+def _add_load_flags(add: _AddFlag) -> None:
+    add("path", metavar="PATH", help="a folder of the server's, absolute or relative to that root")
+    add("--adapter", metavar="NAME", help="serve a PEFT folder under this name")
+    add("--partial", action="store_true", help="the folder holds only some of the tensors")
+    _add_commit_flags(add)
+
+
+def _add_commit_flags(add: _AddFlag) -> None:
     add("--policy-version", type=int, metavar="N", help="(default: the served one plus one)")
     modes = [mode.value for mode in InFlight]
     add("--in-flight", choices=modes, default="keep", help="the running samples (default: keep)")
-    add("--shared-memory", action=argparse.BooleanOptionalAction, help="(default: if possible)")
 
 
 def _token_ids(text: str) -> list[int]:

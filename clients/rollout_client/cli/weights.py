@@ -1,4 +1,4 @@
-"""The commands that send and check a folder of weights. Each docstring is its command's help."""
+"""The commands that send, load and check weights. Each docstring is its command's help."""
 
 import os
 from argparse import Namespace
@@ -28,6 +28,23 @@ def push(client: RolloutClient, arguments: Namespace, output: Output) -> None:
         update,
         f"Serving {_named(update.adapter)} as version {update.policy_version}. "
         f"Sent {filesize.decimal(update.bytes_received)}{transport}; "
+        f"generation stood still for {update.stall_seconds * 1000:.1f} ms.",
+    )
+
+
+def load(client: RolloutClient, arguments: Namespace, output: Output) -> None:
+    """Have the server read a folder from under its --weights-root, all or nothing."""
+    update = client.load_weights(
+        arguments.path,
+        adapter=arguments.adapter,
+        policy_version=arguments.policy_version,
+        in_flight=arguments.in_flight,
+        partial=arguments.partial,
+    )
+    output.result(
+        update,
+        f"Serving {_named(update.adapter)} as version {update.policy_version}. "
+        f"Read {filesize.decimal(update.bytes_received)}; "
         f"generation stood still for {update.stall_seconds * 1000:.1f} ms.",
     )
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -18,6 +19,7 @@ from rollout_client.training.ranks import Ranks
 from rollout_client.training.retry import TIMEOUT, Retry
 from rollout_client.training.server import Server, Target
 from rollout_client.training.servers import Servers
+from rollout_client.training.shard_senders import ShardSenders
 from rollout_client.training.weights import PolicyWeights, Tensors
 from rollout_client.weights.adapters import LoraWeights
 from rollout_grpc.core.control import SleepLevel
@@ -114,6 +116,7 @@ class ServerLink:
         self._instance, self.version = "", 0
         self.adapter = ADAPTER if weights.travels_as_adapter else ""
         self.is_behind, self.is_asleep = True, False
+        self._shard_senders = ShardSenders(self.ranks, servers)
         self._early_checksums: list[float] | None = None
         self._trainer_thread = threading.current_thread()
 
@@ -318,6 +321,9 @@ class ServerLink:
     def _push(
         self, tensors: Tensors, version: int, retry: Retry, lora: LoraWeights | None = None
     ) -> _Outcome:
+        if lora is None and (client := self._own_sender()):
+            return self._push_shards(client, tensors, version, retry)
+
         def push() -> _Outcome:
             try:
                 if lora is None:
@@ -340,6 +346,22 @@ class ServerLink:
             with suppress(RolloutError):  # The main one meets the same fault, and reports it.
                 _drain(tensors)
         return self.ranks.on_main(push)
+
+    def _own_sender(self) -> RolloutClient | None:
+        """This rank's client, if every rank sends its own shard."""
+        if self.ranks.group is None or not self._weights.is_held_in_slices:
+            return None
+        return self._shard_senders.client(lambda: self.server)
+
+    def _push_shards(
+        self, client: RolloutClient, tensors: Tensors, version: int, retry: Retry
+    ) -> _Outcome:
+        try:
+            client.push_weights(tensors, policy_version=version, group=self.ranks.group)
+        except RolloutError as error:  # It is raised on every rank.
+            time.sleep(self.ranks.on_main(partial(retry.pause_after, error)))
+            return _Outcome.AGAIN
+        return _Outcome.SENT
 
     def _onto_our_base(self, tensors: Tensors) -> Tensors:
         """It runs once the update is open, and an open update cannot outlive its server."""

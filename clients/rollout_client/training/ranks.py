@@ -37,6 +37,13 @@ class Ranks:
     def count(self) -> int:
         return 1 if getattr(self._thread, "alone", False) else self._world_size()
 
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """All ranks, if there are several and torch.distributed knows them."""
+        return (
+            _waiting_group(dist.group.WORLD) if self.count > 1 and dist.is_initialized() else None
+        )
+
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Inside this, the calling thread of the main process acts as if there were no other."""

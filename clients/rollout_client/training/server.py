@@ -77,6 +77,11 @@ class Server(ExitStack):
             tls=False if self._own else None,
         )
 
+    @property
+    def write_token(self) -> str | None:
+        """None stands for the environment's."""
+        return self._own.write_token if self._own else None
+
     def connect(self, kind: type[_Client], retries: int = DEFAULT_RETRIES) -> _Client:
         """Another client that may write. It is closed with the server."""
         token, tls = (self._own.write_token, False) if self._own else (None, None)

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from rollout_client.weights.adapters import LoraWeights
 from rollout_client.weights.modules import ModuleTensors
-from rollout_client.weights.sharding import gathered, is_sharded, local_shard
+from rollout_client.weights.sharding import gathered, is_held_in_slices, is_sharded, local_shard
 from rollout_grpc.core.catalog import unwrap
 
 Tensors: TypeAlias = Iterator[tuple[str, torch.Tensor]]
@@ -28,6 +28,11 @@ class PolicyWeights:
     @property
     def is_sharded(self) -> bool:
         return is_sharded(self.model())
+
+    @property
+    def is_held_in_slices(self) -> bool:
+        """As under FSDP2, where each rank can send its own."""
+        return any(map(is_held_in_slices, self.model().parameters()))
 
     def merged(self) -> ModuleTensors:
         return ModuleTensors(self.model())

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import grpc
@@ -12,11 +12,15 @@ from rollout_client.connection import Connection
 from rollout_client.retries import Attempts
 from rollout_client.weights.cancellation import Cancellation
 from rollout_grpc.core.errors import ServerError
-from rollout_grpc.core.weights import ServedWeights, WeightUpdate
+from rollout_grpc.core.weights import ServedWeights, TensorSpec, WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire import cuda_ipc
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER
-from rollout_grpc.wire.weights import served_weights_from_messages, update_from_message
+from rollout_grpc.wire.weights import (
+    served_weights_from_messages,
+    spec_to_message,
+    update_from_message,
+)
 
 _METHOD = f"/{pb.DESCRIPTOR.services_by_name['RolloutService'].full_name}/StreamWeights"
 _QUEUED_MESSAGES = 3
@@ -31,8 +35,11 @@ def describe_weights(
     digests: bool = False,
     adapter: str = "",
     checkpoint: bool = False,
+    slices: Sequence[TensorSpec] = (),
 ) -> ServedWeights:
-    request = pb.DescribeWeightsRequest(digests=digests, adapter=adapter, checkpoint=checkpoint)
+    request = pb.DescribeWeightsRequest(
+        digests=digests, adapter=adapter, checkpoint=checkpoint, slices=map(spec_to_message, slices)
+    )
     while True:
         call = connection.stub.DescribeWeights(request, attempts.remaining(), connection.metadata)
         cancellation.watch(call)

@@ -30,7 +30,7 @@ def recover_reply(
 
     If the first commit was made, the server repeats its reply. If not, it refuses the empty update.
     """
-    manifest.want_shared_memory = False
+    manifest.want_shared_memory, manifest.senders = False, 1
     for _ in range(_TRIES if isinstance(lost, UnavailableError) else 0):
         cancellation.check()
         try:

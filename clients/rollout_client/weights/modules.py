@@ -28,6 +28,7 @@ class ModuleTensors(Iterator[tuple[str, torch.Tensor]]):
         self.has_flat_shards = has_flat_shards(module)
         self.tied_to: dict[str, str] = {}
         """For each name so far that stands for the same tensor as an earlier one, that name."""
+        self.gather = gathered
         self._merge = merge
         self._first_names: dict[int, tuple[str, torch.Tensor]] = {}
         self._pairs = self._read(module, "")
@@ -72,7 +73,7 @@ class ModuleTensors(Iterator[tuple[str, torch.Tensor]]):
             first, _ = self._first_names.setdefault(id(tensor), (name, tensor))
             if first != name:
                 self.tied_to[name] = first
-            whole = gathered(tensor)
+            whole = self.gather(tensor)
             yield name, whole.detach() if isinstance(whole, torch.Tensor) else whole
 
     def _plain(self, layer: Any, prefix: str) -> torch.nn.Module:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,10 +15,16 @@ from safetensors import SafetensorError, safe_open
 
 from rollout_client.weights.changes import ChangeCheck
 from rollout_client.weights.options import Progress, WeightSource
-from rollout_client.weights.sharding import gathered
+from rollout_client.weights.sharding import (
+    gathered,
+    gathered_unless_in_slices,
+    is_dtensor,
+    local_shard,
+)
 from rollout_client.weights.tensors import Tensor, is_instance, is_module, is_torch_tensor
-from rollout_grpc.core.catalog import Catalog, first_few, quoted
+from rollout_grpc.core.catalog import Catalog, quoted
 from rollout_grpc.core.errors import InvalidRequestError
+from rollout_grpc.core.tensor_files import checkpoint_files
 from rollout_grpc.core.weights import ServedTensor
 
 if TYPE_CHECKING:
@@ -30,7 +36,11 @@ _SOURCES = "a module, a state dict, (name, tensor) pairs, or a folder of safeten
 class Source:
     """Pulls nothing until it is read, and never closes an iterator that belongs to the caller."""
 
-    def __init__(self, source: WeightSource, progress: Progress | None = None) -> None:
+    def __init__(
+        self, source: WeightSource, progress: Progress | None = None, *, keep_shards: bool = False
+    ) -> None:
+        """With `keep_shards`, a DTensor is not gathered if its ranks can each send a slice."""
+        self._gather = gathered_unless_in_slices if keep_shards else gathered
         self._pairs: Iterable[Any]
         self._progress = progress
         self._files: list[Path] = []
@@ -40,6 +50,7 @@ class Source:
             source = ModuleTensors(source)
         self._source = source
         if _is_module_tensors(source):
+            source.gather = self._gather
             self._pairs = source
         elif isinstance(source, str | os.PathLike):
             self._files = _safetensors_files(Path(source).expanduser())
@@ -50,14 +61,20 @@ class Source:
             self._pairs = source
         else:
             raise InvalidRequestError(f"Weights must be {_SOURCES}, not {type(source).__name__}.")
+        self._unread: Iterator[Any] | None = None
 
     @property
     def is_checkpoint(self) -> bool:
         return bool(self._files)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor whole."""
-        return ((name, gathered(tensor)) for name, tensor in self._read())
+        return ((name, self._gather(tensor)) for name, tensor in self._read())
+
+    def skip_rest(self) -> None:
+        """After a failure. The other ranks would wait for this one to gather tensors with them."""
+        with contextlib.suppress(Exception):  # The first failure is the one to report.
+            for _, tensor in () if self._files else self._unread or self._pairs:
+                self._gather(tensor)
 
     def matched(self, catalog: Catalog) -> Iterator[tuple[str, Tensor, ServedTensor]]:
         """Each tensor with the served one that it stands for. Tied ones may come only once."""
@@ -72,7 +89,7 @@ class Source:
                 continue
             first = first_names.setdefault(served.name, name)
             if first == name or not self._are_one(first, name):
-                yield name, gathered(tensor), served
+                yield name, self._gather(tensor), served
 
     def _are_one(self, first: str, second: str) -> bool:
         source = self._source
@@ -85,7 +102,8 @@ class Source:
         done, total = 0, self._total_bytes() if self._progress else None
         throughout = self._watch_all()
         trained: list[tuple[str, Tensor]] = []
-        for name, tensor in map(_checked, self._pairs):
+        self._unread = iter(self._pairs)
+        for name, tensor in map(_checked, self._unread):
             # An iterator may change its own tensors, but only while it is being pulled. The first
             # trained one stands for the others, since an optimizer's step changes them all.
             if not trained and _is_trained(tensor):
@@ -139,6 +157,11 @@ def _same_memory(first: Any, second: Any) -> bool:
         return first is second
     import torch
 
+    if is_dtensor(first) and is_dtensor(second):
+        first, second = local_shard(first), local_shard(second)
+        # Every rank must come to the same answer, and an empty shard has no address.
+        if first.untyped_storage() is not second.untyped_storage():
+            return False
     if not type(first) is type(second) is torch.Tensor:
         return False
     one, other = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (first, second))
@@ -180,35 +203,7 @@ def _safetensors_files(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise InvalidRequestError(f"There is no folder {str(path)!r}. Weights must be {_SOURCES}.")
-    # In the order that transformers tries them, so that stale shards are passed over alike.
-    if (single := path / "model.safetensors").is_file():
-        return [single]
-    if (index := path / "model.safetensors.index.json").is_file():
-        return _shards(index)
-    if (path / "adapter_config.json").is_file():
-        raise InvalidRequestError(
-            f"{str(path)!r} holds a PEFT adapter. Give the name to serve it under, as `adapter`."
-        )
-    if files := sorted(path.glob("*.safetensors")):
-        return files
-    raise InvalidRequestError(f"{str(path)!r} has no .safetensors file. Save the model as such.")
-
-
-def _shards(index: Path) -> list[Path]:
-    """All are looked for at once, so that a missing one is not found out after gigabytes."""
-    where = repr(str(index))
-    try:
-        content = json.loads(index.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InvalidRequestError(f"{where} cannot be read: {error}") from None
-    match content:
-        case {"weight_map": dict(files)} if {type(name) for name in files.values()} == {str}:
-            names = sorted(set(files.values()))
-        case _:
-            raise InvalidRequestError(f"{where} has no weight_map from tensors to file names.")
-    if missing := [name for name in names if not os.path.isfile(index.parent / name)]:
-        raise InvalidRequestError(f"{where} names shards that are missing: {first_few(missing)}.")
-    return [index.parent / name for name in names]
+    return checkpoint_files(path)
 
 
 def _read_files(files: list[Path]) -> Iterator[tuple[str, Tensor]]:

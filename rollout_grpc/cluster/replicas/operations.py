@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
-from rollout_grpc.core.weights import Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.core.weights import Manifest, ServedWeights, TensorSpec, WeightUpdate
 
 if TYPE_CHECKING:  # They import torch, which waits until the replica is started.
     from rollout_grpc.backend import OpenUpdate
@@ -68,9 +68,13 @@ class Operations:
 
     # Reading the weights
 
-    async def describe(self, digests: bool, adapter: str, checkpoint: bool) -> ServedWeights:
+    async def describe(
+        self, digests: bool, adapter: str, checkpoint: bool, slices: Sequence[TensorSpec]
+    ) -> ServedWeights:
         weights = self._backend.weights
-        return await weights.describe(digests=digests, adapter=adapter, checkpoint=checkpoint)
+        return await weights.describe(
+            digests=digests, adapter=adapter, checkpoint=checkpoint, slices=slices
+        )
 
     def export_weights(self, adapter: str) -> AsyncGenerator[FilePiece, None]:
         return self._backend.export_weights(adapter)

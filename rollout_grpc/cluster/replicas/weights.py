@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from rollout_grpc.backend import OpenUpdate
@@ -14,7 +14,14 @@ from rollout_grpc.cluster.replicas.operations import Operations
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.errors import PreconditionError
 from rollout_grpc.core.info import UpdateTotals
-from rollout_grpc.core.weights import Batch, InFlight, Manifest, ServedWeights, WeightUpdate
+from rollout_grpc.core.weights import (
+    Batch,
+    InFlight,
+    Manifest,
+    ServedWeights,
+    TensorSpec,
+    WeightUpdate,
+)
 from rollout_grpc.updates.commit_log import CommitLog, LogEntry, UpdateLock
 
 
@@ -47,7 +54,7 @@ class FleetWeights:
                 await fleet.wait_for_replica()
                 await held.enter_async_context(fleet.staging)
                 version = fleet.desired.next_version(manifest)
-                labelled = replace(manifest, policy_version=version, update_id="")
+                labelled = replace(manifest, policy_version=version, update_id="", senders=1)
                 broadcast = await held.enter_async_context(BroadcastUpdate(fleet.ready, labelled))
                 update = _Update(fleet, broadcast, labelled, self._put, self._commit_log, entry)
                 yield update
@@ -59,14 +66,19 @@ class FleetWeights:
             await asyncio.shield(ending)
 
     async def describe(
-        self, *, digests: bool, adapter: str = "", checkpoint: bool = False
+        self,
+        *,
+        digests: bool,
+        adapter: str = "",
+        checkpoint: bool = False,
+        slices: Sequence[TensorSpec] = (),
     ) -> ServedWeights:
         fleet = self._fleet
         while True:
             await fleet.wait_for_replica()
             link = min(fleet.ready, key=lambda other: other.load)
             with contextlib.suppress(ReplicaLostError):
-                weights = await link.call(Operations.describe, digests, adapter, checkpoint)
+                weights = await link.call(Operations.describe, digests, adapter, checkpoint, slices)
                 if adapter or fleet.desired.sleep_level is not SleepLevel.WEIGHTS:
                     return weights
                 return replace(weights, policy_version=fleet.desired.policy_version)

@@ -66,8 +66,13 @@ class GrpcServer:
         await self._server.start()
         return endpoint if endpoint.socket_path else replace(endpoint, port=port)
 
-    async def serve(self, backend: Backend, episodes: EpisodeHost | None = None) -> None:
-        self._dispatcher.open(Servicer(backend, episodes))
+    async def serve(
+        self,
+        backend: Backend,
+        episodes: EpisodeHost | None = None,
+        weights_root: Path | None = None,
+    ) -> None:
+        self._dispatcher.open(Servicer(backend, episodes, weights_root))
         await self._set_health(serving=True)
 
     async def stop(

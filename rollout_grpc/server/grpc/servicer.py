@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pathlib import Path
 
 from rollout_grpc.backend import Backend
 from rollout_grpc.server.grpc import chat
@@ -22,8 +23,10 @@ class Servicer(WeightMethods, ControlMethods, EpisodeMethods, ExportMethods):
 
     _backend: Backend
 
-    def __init__(self, backend: Backend, host: EpisodeHost | None = None) -> None:
-        super().__init__(backend)
+    def __init__(
+        self, backend: Backend, host: EpisodeHost | None = None, weights_root: Path | None = None
+    ) -> None:
+        super().__init__(backend, weights_root)
         self._host = host
 
     async def Generate(

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
@@ -14,8 +15,11 @@ from google.protobuf.message import DecodeError
 from rollout_grpc.backend import OpenUpdate, Weights
 from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.errors import ConflictError, CorruptUpdateError, InvalidRequestError
-from rollout_grpc.core.weights import MAX_TENSORS, Batch, Manifest, WeightUpdate
+from rollout_grpc.core.limits import check_limit
+from rollout_grpc.core.weights import MAX_SLICES, MAX_TENSORS, Batch, Manifest, WeightUpdate
+from rollout_grpc.server.folders import load_folder
 from rollout_grpc.server.grpc.gpu_buffer import GpuBuffer, GpuBuffers
+from rollout_grpc.server.grpc.senders import Senders
 from rollout_grpc.server.own_thread import on_own_thread
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire import cuda_ipc
@@ -28,8 +32,10 @@ from rollout_grpc.wire.chunks import (
 )
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER, Ring
 from rollout_grpc.wire.weights import (
+    in_flight_from_message,
     manifest_from_message,
     served_weights_to_messages,
+    spec_from_message,
     update_to_message,
 )
 
@@ -48,8 +54,9 @@ class _Backend(Protocol):
 
 
 class WeightMethods:
-    def __init__(self, backend: _Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: _Backend, root: Path | None = None) -> None:
+        self._backend, self._root = backend, root
+        self._senders = Senders()
         self._gpu_buffers = GpuBuffers()
 
     async def StreamWeights(
@@ -58,21 +65,42 @@ class WeightMethods:
         requests = aiter(requests)
         manifest, message = await on_own_thread(_manifest, await _next_message(requests) or b"")
         weights = self._backend.weights
+        wants_gpu = message.want_cuda_ipc and message.sender == 0  # There is one buffer.
         async with (
-            weights.begin(manifest) as update,
+            self._senders.begin(weights, manifest, message.sender) as update,
             _shared_memory(message.want_shared_memory) as ring,
-            self._gpu_buffers.lend(weights.gpu if ring and message.want_cuda_ipc else None) as gpu,
+            self._gpu_buffers.lend(weights.gpu if ring and wants_gpu else None) as gpu,
         ):
             headers = [(RESPONSE_HEADER, ring.name if ring else "")]
             headers += [(cuda_ipc.RESPONSE_HEADER, gpu.offer)] if gpu.offer else []
             await context.send_initial_metadata(headers)
             return update_to_message(await _receive(requests, update, ring, gpu))
 
+    async def LoadWeights(
+        self, request: pb.LoadWeightsRequest, context: object
+    ) -> pb.LoadWeightsResponse:
+        update = await load_folder(
+            self._backend.weights,
+            self._root,
+            request.path,
+            adapter=request.adapter,
+            policy_version=request.policy_version if request.HasField("policy_version") else None,
+            partial=request.partial,
+            in_flight=in_flight_from_message(request.in_flight),
+        )
+        return pb.LoadWeightsResponse(update=update_to_message(update))
+
     async def DescribeWeights(
         self, request: pb.DescribeWeightsRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[pb.DescribeWeightsResponse]:
+        check_limit("slices", len(request.slices), MAX_SLICES, "entries", "Ask in several calls.")
+        if request.slices and request.adapter:
+            raise InvalidRequestError("slices are of the model's own tensors. Leave adapter unset.")
         weights = await self._backend.weights.describe(
-            digests=request.digests, adapter=request.adapter, checkpoint=request.checkpoint
+            digests=request.digests,
+            adapter=request.adapter,
+            checkpoint=request.checkpoint,
+            slices=tuple(map(spec_from_message, request.slices)),
         )
         for message in served_weights_to_messages(weights):
             yield message

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Coroutine, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +10,8 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from rollout_grpc.core.catalog import quoted
-from rollout_grpc.server.http import json_parser
+from rollout_grpc.server.folders import Roots
+from rollout_grpc.server.http import folders, json_parser
 from rollout_grpc.server.http.admission import EPISODES_PATH, HEALTH_PATH, Admission
 from rollout_grpc.server.http.anthropic import routes as anthropic
 from rollout_grpc.server.http.errors import RequestError
@@ -54,18 +54,24 @@ _WRITING: _Routes = {
     "POST /sleep": admin.sleep,
     "POST /wake_up": admin.wake_up,
     "POST /reset_prefix_cache": admin.reset_prefix_cache,
-    "POST /v1/load_lora_adapter": admin.load_lora_adapter,
+    "POST /v1/load_lora_adapter": folders.load_lora_adapter,
+    "POST /load_lora_adapter": folders.load_lora_adapter,
     "POST /v1/unload_lora_adapter": admin.unload_lora_adapter,
     "GET /get_world_size": admin.nccl,
     "POST /init_weight_transfer_engine": admin.nccl,
     "POST /start_weight_update": admin.nccl,
-    "POST /update_weights": admin.nccl,
+    "POST /update_weights": folders.update_weights,
     "POST /finish_weight_update": admin.nccl,
+    "POST /update_weights_from_disk": folders.update_weights_from_disk,
+    "POST /pause_generation": folders.pause_generation,
+    "POST /continue_generation": admin.resume,
+    "GET /flush_cache": admin.reset_prefix_cache,
+    "POST /flush_cache": admin.reset_prefix_cache,
 }
 
 
 def make_app(
-    admission: Admission, metrics: Metrics, adapter_root: Path | None, aliases: Sequence[str] = ()
+    admission: Admission, metrics: Metrics, roots: Roots, aliases: Sequence[str] = ()
 ) -> FastAPI:
     """It raises its errors. `RequestMiddleware` admits requests, and turns errors into replies."""
     app = FastAPI(
@@ -78,7 +84,7 @@ def make_app(
             Exception: _let_out,
         },
     )
-    app.state.provider = StateProvider(admission, metrics, adapter_root, aliases)
+    app.state.provider = StateProvider(admission, metrics, roots, aliases)
     app.router.route_class = _Route
     for route, endpoint in (_READING | _WRITING).items():
         method, path = route.split()

@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -15,6 +14,7 @@ from rollout_grpc.backend import Backend
 from rollout_grpc.core.catalog import first_few, quoted
 from rollout_grpc.core.chat import Conversation
 from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.server.folders import Roots
 from rollout_grpc.server.http.admission import Admission
 from rollout_grpc.server.http.errors import RequestError
 from rollout_grpc.server.metrics import Metrics
@@ -28,7 +28,7 @@ class AppState:
     """As first seen, for what never changes. Asking again is a round trip to each replica."""
     token_text: TokenText
     metrics: Metrics
-    adapter_root: Path | None
+    roots: Roots
     aliases: tuple[str, ...] = ()
     """From --served-model-name."""
     since: int = field(default_factory=lambda: int(time.time()))
@@ -68,13 +68,9 @@ class StateProvider:
     """Has an `AppState` once the model is loaded."""
 
     def __init__(
-        self,
-        admission: Admission,
-        metrics: Metrics,
-        adapter_root: Path | None,
-        aliases: Sequence[str],
+        self, admission: Admission, metrics: Metrics, roots: Roots, aliases: Sequence[str]
     ) -> None:
-        self.admission, self._metrics, self._adapter_root = admission, metrics, adapter_root
+        self.admission, self._metrics, self._roots = admission, metrics, roots
         self._aliases = tuple(dict.fromkeys(aliases))
         self._state: AppState | None = None
 
@@ -83,7 +79,7 @@ class StateProvider:
             backend = self.admission.backend
             info, token_text = await backend.info(), TokenText(backend.codec.tokenizer)
             self._state = AppState(
-                backend, info, token_text, self._metrics, self._adapter_root, self._aliases
+                backend, info, token_text, self._metrics, self._roots, self._aliases
             )
         return self._state
 

@@ -19,8 +19,8 @@ from tests.support.servers import running_server
 
 
 @pytest.fixture(scope="module")
-def server(model_folder):
-    with running_server(model_folder) as server:
+def server(model_folder, trained):
+    with running_server(model_folder, "--weights-root", trained[0] / "out") as server:
         yield server
 
 

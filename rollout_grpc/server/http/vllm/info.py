@@ -42,7 +42,7 @@ async def version() -> Json:
 async def server_info(state: State) -> Json:
     """The parts of vLLM's configuration that clients ask for."""
     info = state.info
-    loads_adapters = state.adapter_root is not None
+    loads_adapters = state.roots.adapters is not None
     lora = {"max_lora_rank": MAX_RANK, "max_loras": MAX_ADAPTERS} if loads_adapters else None
     return {
         "instance_id": info.instance_id,
