@@ -12,6 +12,7 @@ from rollout_grpc.core.errors import RolloutError
 from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.relay import Relay, RelayRequest
 from rollout_grpc.core.scoring import ScoreRequest, Scores
 from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, TensorSpec, WeightUpdate
 
@@ -30,7 +31,16 @@ class OpenUpdate(Protocol):
         """Prepares the update, if that is still to do, and returns once it is being served."""
 
 
+class Relays(Protocol):
+    async def open_relay(self, request: RelayRequest) -> Relay | None:
+        """Gives None if the sender's batches are to be written to the update."""
+
+
 class Weights(Protocol):
+    @property
+    def relays(self) -> Relays | None:
+        """For a backend whose replicas take batches at ports of their own."""
+
     @property
     def gpu(self) -> Gpu | None:
         """The one on which an update's chunks may lie."""

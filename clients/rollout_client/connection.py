@@ -43,6 +43,7 @@ class Connection:
         self.retries = retries
         self._token = choose_token(token)
         self._tls = choose_tls(tls, self.address)
+        self.uses_tls = bool(self._tls)
         self._credentials = self._tls and channel_credentials(self._tls)
         self.metadata = (("authorization", f"Bearer {self._token}"),) if self._token else ()
         """Sent with every call."""

@@ -172,6 +172,8 @@ class Batch:
     tensors: tuple[TensorSpec, ...] = ()
     chunks: tuple[Chunk, ...] = ()
     sender: int = 0
+    relayed: int = 0
+    """How many batches the sender has sent straight to the replicas so far."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -31,6 +31,8 @@ class WeightUpdates:
     never sees half a swap, and an update never starts before the last one's work has ended.
     """
 
+    relays = None
+
     def __init__(self, store: WeightStore, engine: Engine, *, in_place: bool = False) -> None:
         if in_place:
             store.write_in_place()

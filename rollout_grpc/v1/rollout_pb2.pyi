@@ -1084,9 +1084,14 @@ class WeightBatch(_message.Message):
     SLOT_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    RELAYED_BATCHES_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     slot: _builtins.int
     """They start at this slot of the call's shared memory."""
+    relayed_batches: _builtins.int
+    """How many batches this sender has given to `RelayWeights` so far. A sender that relays sends only
+    this here: at least twice a minute, and before its commit, once all of them are confirmed.
+    """
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """Appended to the manifest's `tensors` before `chunks` are read."""
@@ -1100,10 +1105,11 @@ class WeightBatch(_message.Message):
         slot: _builtins.int = ...,
         tensors: _abc.Iterable[Global___TensorSpec] | None = ...,
         chunks: _abc.Iterable[Global___BatchedChunk] | None = ...,
+        relayed_batches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "payload", b"payload", "slot", b"slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "data", b"data", "payload", b"payload", "slot", b"slot", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "data", b"data", "payload", b"payload", "relayed_batches", b"relayed_batches", "slot", b"slot", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["data", "slot"]  # noqa: Y015
     _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
@@ -1264,6 +1270,117 @@ class ExportWeightsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExportWeightsResponse: _TypeAlias = ExportWeightsResponse  # noqa: Y015
+
+@_typing.final
+class OpenRelayRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UPDATE_ID_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
+    HAS_SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    WANT_TLS_FIELD_NUMBER: _builtins.int
+    update_id: _builtins.str
+    """These two are as in the open call's manifest."""
+    sender: _builtins.int
+    has_shared_memory: _builtins.bool
+    """The sender has attached the call's shared memory, which is faster if the replicas are there too."""
+    want_tls: _builtins.bool
+    """The replicas speak TLS if this call does, or if this is set, as it must be behind a TLS proxy."""
+    def __init__(
+        self,
+        *,
+        update_id: _builtins.str = ...,
+        sender: _builtins.int = ...,
+        has_shared_memory: _builtins.bool = ...,
+        want_tls: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_shared_memory", b"has_shared_memory", "sender", b"sender", "update_id", b"update_id", "want_tls", b"want_tls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenRelayRequest: _TypeAlias = OpenRelayRequest  # noqa: Y015
+
+@_typing.final
+class OpenRelayResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.str
+    """Admits its holder to `RelayWeights` until the update ends."""
+    certificate: _builtins.bytes
+    """If set, the replicas speak TLS with this PEM certificate, whose name is `replica.invalid`."""
+    window: _builtins.int
+    """How many unconfirmed batches a replica takes from one sender."""
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The replicas in the order in which they pass batches on, each as HOST:PORT. There are none if
+        the batches are to go through `StreamWeights`, or if no such update is open.
+        """
+
+    def __init__(
+        self,
+        *,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        ticket: _builtins.str = ...,
+        certificate: _builtins.bytes = ...,
+        window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "certificate", b"certificate", "ticket", b"ticket", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenRelayResponse: _TypeAlias = OpenRelayResponse  # noqa: Y015
+
+@_typing.final
+class RelayWeightsRequest(_message.Message):
+    """It has the encoding of a `StreamWeightsRequest` that holds the batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def batch(self) -> Global___WeightBatch:
+        """With its own `data`."""
+
+    def __init__(
+        self,
+        *,
+        batch: Global___WeightBatch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RelayWeightsRequest: _TypeAlias = RelayWeightsRequest  # noqa: Y015
+
+@_typing.final
+class RelayWeightsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIRMED_BATCHES_FIELD_NUMBER: _builtins.int
+    confirmed_batches: _builtins.int
+    """So many of the sender's batches are staged here, and on every later replica that is in reach."""
+    def __init__(
+        self,
+        *,
+        confirmed_batches: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed_batches", b"confirmed_batches"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RelayWeightsResponse: _TypeAlias = RelayWeightsResponse  # noqa: Y015
 
 @_typing.final
 class LoadWeightsRequest(_message.Message):

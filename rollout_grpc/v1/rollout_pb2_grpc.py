@@ -50,6 +50,11 @@ class RolloutServiceStub(object):
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.SerializeToString,
                 response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.FromString,
                 _registered_method=True)
+        self.OpenRelay = channel.unary_unary(
+                '/rollout_grpc.v1.RolloutService/OpenRelay',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.OpenRelayRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.OpenRelayResponse.FromString,
+                _registered_method=True)
         self.LoadWeights = channel.unary_unary(
                 '/rollout_grpc.v1.RolloutService/LoadWeights',
                 request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.LoadWeightsRequest.SerializeToString,
@@ -124,6 +129,14 @@ class RolloutServiceServicer(object):
         """Replaces the weights, all or nothing: one manifest, its chunks, one commit.
         The server sends its response headers once it has accepted the manifest. From then on, no
         other update can change the weights until this call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenRelay(self, request, context):
+        """Says where the replicas take the batches of an open update, so that they need not pass through
+        this server. It is worth asking if `StreamWeights` gave the response header `rollout-relay`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -217,6 +230,11 @@ def add_RolloutServiceServicer_to_server(servicer, server):
                     servicer.StreamWeights,
                     request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.FromString,
                     response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.SerializeToString,
+            ),
+            'OpenRelay': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenRelay,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.OpenRelayRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.OpenRelayResponse.SerializeToString,
             ),
             'LoadWeights': grpc.unary_unary_rpc_method_handler(
                     servicer.LoadWeights,
@@ -351,6 +369,33 @@ class RolloutService(object):
             '/rollout_grpc.v1.RolloutService/StreamWeights',
             rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsRequest.SerializeToString,
             rollout__grpc_dot_v1_dot_rollout__pb2.StreamWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenRelay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollout_grpc.v1.RolloutService/OpenRelay',
+            rollout__grpc_dot_v1_dot_rollout__pb2.OpenRelayRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.OpenRelayResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -621,6 +666,86 @@ class RolloutService(object):
             '/rollout_grpc.v1.RolloutService/Wake',
             rollout__grpc_dot_v1_dot_rollout__pb2.WakeRequest.SerializeToString,
             rollout__grpc_dot_v1_dot_rollout__pb2.WakeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class RelayServiceStub(object):
+    """Each replica serves it, at the address that `OpenRelay` gives.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.RelayWeights = channel.stream_stream(
+                '/rollout_grpc.v1.RelayService/RelayWeights',
+                request_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.RelayWeightsRequest.SerializeToString,
+                response_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.RelayWeightsResponse.FromString,
+                _registered_method=True)
+
+
+class RelayServiceServicer(object):
+    """Each replica serves it, at the address that `OpenRelay` gives.
+    """
+
+    def RelayWeights(self, request_iterator, context):
+        """Takes one sender's batches, passes each on to the next replica, and stages it. The request
+        headers are `authorization: Bearer TICKET`, `rollout-sender`, and `rollout-first-batch`, which
+        numbers the call's first batch, from 0. The first response says that all replicas have answered.
+        If the call fails after that, send the unconfirmed batches to the next address, unless the code
+        is INVALID_ARGUMENT, DATA_LOSS, FAILED_PRECONDITION or ABORTED, which refuse the update.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RelayServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'RelayWeights': grpc.stream_stream_rpc_method_handler(
+                    servicer.RelayWeights,
+                    request_deserializer=rollout__grpc_dot_v1_dot_rollout__pb2.RelayWeightsRequest.FromString,
+                    response_serializer=rollout__grpc_dot_v1_dot_rollout__pb2.RelayWeightsResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'rollout_grpc.v1.RelayService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('rollout_grpc.v1.RelayService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class RelayService(object):
+    """Each replica serves it, at the address that `OpenRelay` gives.
+    """
+
+    @staticmethod
+    def RelayWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/rollout_grpc.v1.RelayService/RelayWeights',
+            rollout__grpc_dot_v1_dot_rollout__pb2.RelayWeightsRequest.SerializeToString,
+            rollout__grpc_dot_v1_dot_rollout__pb2.RelayWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class RolloutServiceStub:
     The server sends its response headers once it has accepted the manifest. From then on, no
     other update can change the weights until this call ends.
     """
+    OpenRelay: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.OpenRelayRequest, _rollout_pb2.OpenRelayResponse]
+    """Says where the replicas take the batches of an open update, so that they need not pass through
+    this server. It is worth asking if `StreamWeights` gave the response header `rollout-relay`.
+    """
     LoadWeights: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.LoadWeightsRequest, _rollout_pb2.LoadWeightsResponse]
     """Replaces the weights or an adapter, all or nothing, from a folder on the server's own disk."""
     DescribeWeights: _grpc.UnaryStreamMultiCallable[_rollout_pb2.DescribeWeightsRequest, _rollout_pb2.DescribeWeightsResponse]
@@ -78,6 +82,10 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     """Replaces the weights, all or nothing: one manifest, its chunks, one commit.
     The server sends its response headers once it has accepted the manifest. From then on, no
     other update can change the weights until this call ends.
+    """
+    OpenRelay: _aio.UnaryUnaryMultiCallable[_rollout_pb2.OpenRelayRequest, _rollout_pb2.OpenRelayResponse]  # type: ignore[assignment]
+    """Says where the replicas take the batches of an open update, so that they need not pass through
+    this server. It is worth asking if `StreamWeights` gave the response header `rollout-relay`.
     """
     LoadWeights: _aio.UnaryUnaryMultiCallable[_rollout_pb2.LoadWeightsRequest, _rollout_pb2.LoadWeightsResponse]  # type: ignore[assignment]
     """Replaces the weights or an adapter, all or nothing, from a folder on the server's own disk."""
@@ -130,6 +138,16 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         """Replaces the weights, all or nothing: one manifest, its chunks, one commit.
         The server sends its response headers once it has accepted the manifest. From then on, no
         other update can change the weights until this call ends.
+        """
+
+    @_abc_1.abstractmethod
+    def OpenRelay(
+        self,
+        request: _rollout_pb2.OpenRelayRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rollout_pb2.OpenRelayResponse, _abc.Awaitable[_rollout_pb2.OpenRelayResponse]]:
+        """Says where the replicas take the batches of an open update, so that they need not pass through
+        this server. It is worth asking if `StreamWeights` gave the response header `rollout-relay`.
         """
 
     @_abc_1.abstractmethod
@@ -215,3 +233,49 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         """Ends a sleep that kept the weights. One that freed them is ended by a whole update."""
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class RelayServiceStub:
+    """Each replica serves it, at the address that `OpenRelay` gives."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> RelayServiceAsyncStub: ...
+    RelayWeights: _grpc.StreamStreamMultiCallable[_rollout_pb2.RelayWeightsRequest, _rollout_pb2.RelayWeightsResponse]
+    """Takes one sender's batches, passes each on to the next replica, and stages it. The request
+    headers are `authorization: Bearer TICKET`, `rollout-sender`, and `rollout-first-batch`, which
+    numbers the call's first batch, from 0. The first response says that all replicas have answered.
+    If the call fails after that, send the unconfirmed batches to the next address, unless the code
+    is INVALID_ARGUMENT, DATA_LOSS, FAILED_PRECONDITION or ABORTED, which refuse the update.
+    """
+
+@_typing.type_check_only
+class RelayServiceAsyncStub(RelayServiceStub):
+    """Each replica serves it, at the address that `OpenRelay` gives."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    RelayWeights: _aio.StreamStreamMultiCallable[_rollout_pb2.RelayWeightsRequest, _rollout_pb2.RelayWeightsResponse]  # type: ignore[assignment]
+    """Takes one sender's batches, passes each on to the next replica, and stages it. The request
+    headers are `authorization: Bearer TICKET`, `rollout-sender`, and `rollout-first-batch`, which
+    numbers the call's first batch, from 0. The first response says that all replicas have answered.
+    If the call fails after that, send the unconfirmed batches to the next address, unless the code
+    is INVALID_ARGUMENT, DATA_LOSS, FAILED_PRECONDITION or ABORTED, which refuse the update.
+    """
+
+class RelayServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Each replica serves it, at the address that `OpenRelay` gives."""
+
+    @_abc_1.abstractmethod
+    def RelayWeights(
+        self,
+        request_iterator: _MaybeAsyncIterator[_rollout_pb2.RelayWeightsRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_rollout_pb2.RelayWeightsResponse], _abc.AsyncIterator[_rollout_pb2.RelayWeightsResponse]]:
+        """Takes one sender's batches, passes each on to the next replica, and stages it. The request
+        headers are `authorization: Bearer TICKET`, `rollout-sender`, and `rollout-first-batch`, which
+        numbers the call's first batch, from 0. The first response says that all replicas have answered.
+        If the call fails after that, send the unconfirmed batches to the next address, unless the code
+        is INVALID_ARGUMENT, DATA_LOSS, FAILED_PRECONDITION or ABORTED, which refuse the update.
+        """
+
+def add_RelayServiceServicer_to_server(servicer: RelayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,6 +4,7 @@ Protobuf copies a `bytes` field when it is set, serialised, parsed and read. So 
 is framed by hand, in protobuf's own encoding, and the library sees only the small rest.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
@@ -12,6 +13,7 @@ from rollout_grpc.core.cuda_driver import GpuBytes
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.core.weights import Batch, Chunk
 from rollout_grpc.v1 import rollout_pb2 as pb
+from rollout_grpc.wire.bulk import check_parts
 from rollout_grpc.wire.weights import spec_from_message
 
 # A batch is converted on the event loop, which this bounds to some milliseconds.
@@ -47,6 +49,15 @@ def parse_request(raw: bytes) -> tuple[pb.StreamWeightsRequest, memoryview | Non
         raise InvalidRequestError("A message is not a valid StreamWeightsRequest.") from None
 
 
+def parse_bounded_request(
+    raw: bytes, most: int
+) -> tuple[pb.StreamWeightsRequest, memoryview | None]:
+    """Refuses one that has over `most` parts before it is parsed."""
+    with contextlib.suppress(DecodeError):  # The parser stops there too, and names the fault.
+        check_parts(raw, pb.StreamWeightsRequest.DESCRIPTOR, most)
+    return parse_request(raw)
+
+
 def chunk_from_message(message: pb.WeightChunk) -> Chunk:
     return Chunk(message.tensor, message.offset, memoryview(message.data), _checksum(message))
 
@@ -73,7 +84,8 @@ def batch_from_message(
         raise InvalidRequestError(
             f"A batch's chunks have {end:,} bytes in all, but its payload has {len(payload):,}."
         )
-    return Batch(tuple(map(spec_from_message, message.tensors)), tuple(chunks))
+    tensors = tuple(map(spec_from_message, message.tensors))
+    return Batch(tensors, tuple(chunks), relayed=message.relayed_batches)
 
 
 def _gpu_chunk(chunk: pb.BatchedChunk, slot: GpuBytes | None, start: int) -> Chunk:

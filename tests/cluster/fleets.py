@@ -43,6 +43,10 @@ class ThreadActor:
         self.heard, self.backend = [], None
         self._loop = asyncio.get_running_loop()
 
+    @property
+    def port(self):
+        return self._replica.port
+
     def kill(self):
         self._loop.call_soon_threadsafe(self._death.set)
 
@@ -50,7 +54,10 @@ class ThreadActor:
         await self.close()
         while not self.may_start:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        self._replica, self._death = Replica(self._load, BucketRef), asyncio.Event()
+        self._replica, self._death = (
+            Replica(self._load, BucketRef, lambda: "127.0.0.1"),
+            asyncio.Event(),
+        )
 
     async def start(self, options):
         return await self._replica.start(options)
@@ -82,6 +89,7 @@ class ThreadActor:
     async def close(self):
         if backend := self.backend:
             self.backend = None
+            await self.port.close()
             await backend.close()
 
     def _load(self, options):
@@ -93,7 +101,7 @@ class ThreadActor:
 
 
 @contextlib.contextmanager
-def running_fleet(folder, count=2, weights_root=None):
+def running_fleet(folder, count=2, weights_root=None, access=None, tls=None, **client_options):
     """Yields the `actors`, the `backend`, a `client`, and `run` for a coroutine."""
     options = EngineOptions(
         model=folder, dtype=DType.FLOAT32, threads=1, kv_cache_tokens=8192, portable=True
@@ -110,11 +118,10 @@ def running_fleet(folder, count=2, weights_root=None):
         rig.backend = ReplicatedBackend(
             fleet, options, load_codec(options), BucketRef, lambda: None
         )
-        rig.server = GrpcServer()
+        rig.server = GrpcServer(access, tls)
         endpoint = await rig.server.start(Endpoint("127.0.0.1", 0))
         await rig.server.serve(rig.backend, weights_root=weights_root)
-        rig.address = str(endpoint)
-        return rig.address
+        return str(endpoint)
 
     async def stop():
         await rig.server.stop(0)
@@ -125,7 +132,8 @@ def running_fleet(folder, count=2, weights_root=None):
             task.cancel()
 
     try:
-        with RolloutClient(rig.run(start()), timeout=30, retries=0) as rig.client:
+        rig.address = rig.run(start())
+        with RolloutClient(rig.address, timeout=30, retries=0, **client_options) as rig.client:
             yield rig
     finally:
         rig.run(stop())

@@ -9,6 +9,7 @@ import xxhash
 
 from rollout_client.weights.calls import UpdateCall
 from rollout_client.weights.cuda_ipc import GpuOutlet
+from rollout_client.weights.relay import RelayCall
 from rollout_client.weights.tensors import Tensor, is_torch_tensor
 from rollout_grpc.core.weights import DType, TensorSpec
 from rollout_grpc.v1 import rollout_pb2 as pb
@@ -33,7 +34,7 @@ class Outlet(Protocol):
 class InlineOutlet:
     capacity = 2 << 20
 
-    def __init__(self, call: UpdateCall) -> None:
+    def __init__(self, call: UpdateCall | RelayCall) -> None:
         self._call = call
         self._payload = memoryview(bytearray(self.capacity))
 

@@ -14,7 +14,7 @@ from rollout_client.weights.cancellation import Cancellation
 from rollout_grpc.core.errors import ServerError
 from rollout_grpc.core.weights import ServedWeights, TensorSpec, WeightUpdate
 from rollout_grpc.v1 import rollout_pb2 as pb
-from rollout_grpc.wire import cuda_ipc
+from rollout_grpc.wire import cuda_ipc, relay
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER
 from rollout_grpc.wire.weights import (
     served_weights_from_messages,
@@ -68,7 +68,7 @@ class UpdateCall:
         self._call = method.future(self._requests(), seconds, connection.metadata)
         self._call.add_done_callback(self._wake_both_ends)
         self.ring_name = self.gpu_offer = ""
-        self.commit_sent = False
+        self.commit_sent = self.may_relay = False
 
     @classmethod
     def open(
@@ -94,13 +94,18 @@ class UpdateCall:
 
     def send(self, message: bytes) -> None:
         self._room.acquire()
-        self._check_running()
+        self.check_running()
         self._queue.put(message)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            self._check_running()
+            self.check_running()
             time.sleep(_POLL_SECONDS)
+
+    def check_running(self) -> None:
+        if self._call.done():
+            self._result("receiving new weights")
+            raise ServerError(f"The server at {self._connection.address} answered too early.")
 
     def commit(self) -> WeightUpdate:
         self.send(pb.StreamWeightsRequest(commit=pb.WeightCommit()).SerializeToString())
@@ -119,6 +124,7 @@ class UpdateCall:
             self._result_or_rpc_error()
         self.ring_name = str(headers.get(RESPONSE_HEADER, ""))
         self.gpu_offer = str(headers.get(cuda_ipc.RESPONSE_HEADER, ""))
+        self.may_relay = relay.RESPONSE_HEADER in headers
 
     def _requests(self) -> Iterator[bytes]:
         while (message := self._queue.get()) is not None:
@@ -128,11 +134,6 @@ class UpdateCall:
     def _wake_both_ends(self, _: object) -> None:
         self._queue.put(None)
         self._room.release()
-
-    def _check_running(self) -> None:
-        if self._call.done():
-            self._result("receiving new weights")
-            raise ServerError(f"The server at {self._connection.address} answered too early.")
 
     def _result(self, doing: str) -> pb.StreamWeightsResponse:
         try:

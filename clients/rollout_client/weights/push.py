@@ -25,6 +25,7 @@ from rollout_client.weights.options import (
     check_switches,
     in_flight_mode,
 )
+from rollout_client.weights.relay import RelayCall
 from rollout_client.weights.senders import Senders
 from rollout_client.weights.sending import send_factors, send_tensors
 from rollout_client.weights.sources import Source
@@ -125,6 +126,7 @@ class _Push:
     delta: bool | None
     _call: UpdateCall | None = None
     _ring: Ring | None = None
+    _relay: RelayCall | None = None
 
     def open(self) -> None:
         manifest = self.manifest
@@ -146,9 +148,16 @@ class _Push:
         call = self._call
         assert call is not None
         try:
+            if call.may_relay and not self.shared_memory:
+                shares_memory = self._ring is not None
+                self._relay = RelayCall.open(
+                    self.connection, call, self.manifest, self.attempts, shares_memory
+                )
             self._write(call, share_of_host)
+            if self._relay:
+                self._relay.finish()
         except Exception:
-            call.close()
+            self.close()
             if self.senders.count > 1:
                 self.source.skip_rest()
             raise
@@ -164,9 +173,11 @@ class _Push:
     def close(self) -> None:
         if self._call:
             self._call.close()
+        if self._relay:
+            self._relay.close()
 
     def _write(self, call: UpdateCall, share_of_host: float) -> None:
-        ring, adapter, delta = self._ring, self.form.adapter, self.delta
+        ring, adapter, delta = None if self._relay else self._ring, self.form.adapter, self.delta
         describe = bind(describe_weights, self.connection, self.attempts, self.cancellation)
         bases = Bases.of(self.connection)
         # Through shared memory, a value is sent sooner than it is compared.
@@ -180,7 +191,8 @@ class _Push:
             checkpoint_first=self.manifest.checkpoint and not adapter,
         )
         with contextlib.closing(GpuOutlet(call.gpu_offer)) as gpu:
-            writer = BatchWriter(RingOutlet(call, ring, gpu) if ring else InlineOutlet(call))
+            outlet = RingOutlet(call, ring, gpu) if ring else InlineOutlet(self._relay or call)
+            writer = BatchWriter(outlet)
             if adapter:
                 send_factors(writer, self.source, self.senders, catalog)
             elif delta or (may_use_deltas and bases.pay_for(served, share_of_host)):

@@ -57,8 +57,12 @@ class BroadcastUpdate:
         self._rounds.append(tasks)
         await self._wait_for_rounds(keep=_BUCKETS_UNDER_WAY)
 
-    async def prepare(self) -> None:
+    async def flush(self) -> None:
+        """Returns once every bucket is staged."""
         await self._wait_for_rounds(keep=0)
+
+    async def prepare(self) -> None:
+        await self.flush()
         await self._call_all(Operations.prepare)
 
     async def commit(self) -> list[WeightUpdate]:

@@ -64,6 +64,7 @@ class Handshake:
     """What a replica says of itself once it has started."""
 
     host: str
+    ip: str
     process_id: int
     description: str
     info: ServerInfo

@@ -108,6 +108,12 @@ def put_bucket(bucket: Bucket) -> BucketRef:
     return stored  # type: ignore[no-any-return]
 
 
+def _node_ip() -> str:
+    import ray
+
+    return str(ray.util.get_node_ip_address())
+
+
 class RayActor:
     """Implements `Actor`."""
 
@@ -121,7 +127,7 @@ class RayActor:
             max_restarts=-1,
             scheduling_strategy="SPREAD",
             enable_task_events=False,
-        ).remote(load, put_bucket)
+        ).remote(load, put_bucket, _node_ip)
         self._used = False
 
     async def reach(self) -> None:

@@ -8,12 +8,15 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from rollout_grpc.cluster.replicas.buckets import BucketPacker, BucketRef, PutBucket
+from rollout_grpc.cluster.replicas.certificate import Certificate
+from rollout_grpc.cluster.replicas.relay_port import RelayedUpdate, RelayPort
 from rollout_grpc.core.control import SleepLevel
 from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
+from rollout_grpc.core.relay import Relay
 from rollout_grpc.core.scoring import ScoreRequest, Scores
-from rollout_grpc.core.weights import Manifest, ServedWeights, TensorSpec, WeightUpdate
+from rollout_grpc.core.weights import Batch, Manifest, ServedWeights, TensorSpec, WeightUpdate
 
 if TYPE_CHECKING:  # They import torch, which waits until the replica is started.
     from rollout_grpc.backend import OpenUpdate
@@ -27,11 +30,12 @@ class Operations:
     The router names one by the method itself, as in `link.call(Operations.pause, 30.0)`.
     """
 
-    def __init__(self, backend: LocalBackend, put: PutBucket) -> None:
-        self._backend, self._put = backend, put
+    def __init__(self, backend: LocalBackend, put: PutBucket, port: RelayPort) -> None:
+        self._backend, self._put, self._port = backend, put, port
         self._in_order = asyncio.Lock()
         self._ending = AsyncExitStack()
         self._update: OpenUpdate
+        self._relayed: RelayedUpdate
         self._export: Export | None = None
 
     # Requests and control
@@ -107,6 +111,28 @@ class Operations:
             for batch in (await bucket).open():
                 await self._update.write(batch)
 
+    async def listen(self, certificate: Certificate | None) -> str:
+        return await self._port.listen(certificate)
+
+    async def open_relay(self, relay: Relay, position: int, senders: int) -> None:
+        async def write(batch: Batch) -> None:
+            async with self._in_order:
+                await self._update.write(batch)
+
+        async with self._in_order:
+            self._port.update = self._relayed = RelayedUpdate(relay, position, senders, write)
+
+    async def close_relay(self) -> dict[int, int] | None:
+        """Returns as `RelayedUpdate.close` does."""
+        self._port.update = None
+        counts = self._relayed.close()
+        if self._relayed.failure:
+            raise self._relayed.failure
+        return counts
+
+    async def relayed_tensors(self) -> list[TensorSpec]:
+        return self._relayed.tensors
+
     async def prepare(self) -> None:
         async with self._in_order:
             await self._update.prepare()
@@ -117,4 +143,5 @@ class Operations:
 
     async def end(self) -> None:
         async with self._in_order:
+            self._port.end_update()
             await self._ending.aclose()

@@ -24,6 +24,7 @@ from rollout_grpc.cluster.replicas.messages import (
     Returned,
 )
 from rollout_grpc.cluster.replicas.operations import Operations
+from rollout_grpc.cluster.replicas.relay_port import RelayPort
 from rollout_grpc.core.errors import RolloutError, ServerError, UnavailableError
 from rollout_grpc.core.generation import Sample
 from rollout_grpc.core.scoring import Scores
@@ -50,8 +51,12 @@ class _Running:
 class Replica:
     """It is started once. After any trouble, a new process takes its place."""
 
-    def __init__(self, load: Callable[[EngineOptions], LocalBackend], put: PutBucket) -> None:
-        self._load, self._put = load, put
+    def __init__(
+        self, load: Callable[[EngineOptions], LocalBackend], put: PutBucket, ip: Callable[[], str]
+    ) -> None:
+        """`ip` gives the address by which other machines reach this one."""
+        self._load, self._put, self._ip = load, put, ip()
+        self.port = RelayPort(self._ip)
         self._used = False
         self._running: dict[int, _Running] = {}
         self._replies: list[Reply] = []
@@ -64,11 +69,11 @@ class Replica:
     async def start(self, options: EngineOptions) -> Handshake:
         self._used = True
         backend = await asyncio.to_thread(self._load, options)
-        self._operations = Operations(backend, self._put)
+        self._operations = Operations(backend, self._put, self.port)
         self._failure = asyncio.create_task(backend.failure())
         self._failure.add_done_callback(lambda _: self._has_replies.set())
         info = await backend.info()
-        return Handshake(socket.gethostname(), os.getpid(), backend.description, info)
+        return Handshake(socket.gethostname(), self._ip, os.getpid(), backend.description, info)
 
     async def send(self, commands: list[Command]) -> None:
         for command in commands:

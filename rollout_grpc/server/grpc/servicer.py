@@ -11,6 +11,7 @@ from rollout_grpc.server.grpc import chat
 from rollout_grpc.server.grpc.control import ControlMethods
 from rollout_grpc.server.grpc.episodes import EpisodeHost, EpisodeMethods
 from rollout_grpc.server.grpc.export import ExportMethods
+from rollout_grpc.server.grpc.relay import RelayMethods
 from rollout_grpc.server.grpc.weights import WeightMethods
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.generation import generate_request_from_message, sample_to_messages
@@ -18,7 +19,7 @@ from rollout_grpc.wire.info import info_to_message
 from rollout_grpc.wire.scoring import score_request_from_message, scores_to_messages
 
 
-class Servicer(WeightMethods, ControlMethods, EpisodeMethods, ExportMethods):
+class Servicer(WeightMethods, RelayMethods, ControlMethods, EpisodeMethods, ExportMethods):
     """Each method is named for its RPC, and fails by raising a `RolloutError`."""
 
     _backend: Backend

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from rollout_grpc.backend import OpenUpdate, Weights
 from rollout_grpc.core.cuda_driver import GpuBytes
@@ -22,13 +21,12 @@ from rollout_grpc.server.grpc.gpu_buffer import GpuBuffer, GpuBuffers
 from rollout_grpc.server.grpc.senders import Senders
 from rollout_grpc.server.own_thread import on_own_thread
 from rollout_grpc.v1 import rollout_pb2 as pb
-from rollout_grpc.wire import cuda_ipc
-from rollout_grpc.wire.bulk import check_parts
+from rollout_grpc.wire import cuda_ipc, relay
 from rollout_grpc.wire.chunks import (
     MAX_BATCH_ENTRIES,
     batch_from_message,
     chunk_from_message,
-    parse_request,
+    parse_bounded_request,
 )
 from rollout_grpc.wire.shared_memory import RESPONSE_HEADER, Ring
 from rollout_grpc.wire.weights import (
@@ -73,6 +71,7 @@ class WeightMethods:
         ):
             headers = [(RESPONSE_HEADER, ring.name if ring else "")]
             headers += [(cuda_ipc.RESPONSE_HEADER, gpu.offer)] if gpu.offer else []
+            headers += [(relay.RESPONSE_HEADER, "1")] if weights.relays else []
             await context.send_initial_metadata(headers)
             return update_to_message(await _receive(requests, update, ring, gpu))
 
@@ -107,16 +106,10 @@ class WeightMethods:
 
 
 def _manifest(raw: bytes) -> tuple[Manifest, pb.WeightManifest]:
-    first, _ = _parse(raw, MAX_TENSORS)
+    first, _ = parse_bounded_request(raw, MAX_TENSORS)
     if not first.HasField("manifest"):
         raise InvalidRequestError(f"The stream does not begin with a manifest. {_ORDER}")
     return manifest_from_message(first.manifest), first.manifest
-
-
-def _parse(raw: bytes, most: int) -> tuple[pb.StreamWeightsRequest, memoryview | None]:
-    with contextlib.suppress(DecodeError):  # The parser stops there too, and names the fault.
-        check_parts(raw, pb.StreamWeightsRequest.DESCRIPTOR, most)
-    return parse_request(raw)
 
 
 async def _next_message(requests: AsyncIterator[bytes]) -> bytes | None:
@@ -142,7 +135,7 @@ async def _receive(
                 await staging
             elif ring:
                 ring.unlink()  # A sender that could attach has done so by now.
-            request, data = _parse(raw, MAX_BATCH_ENTRIES)
+            request, data = parse_bounded_request(raw, MAX_BATCH_ENTRIES)
             if request.HasField("commit"):
                 await gpu.free()  # A sender closes it before it commits.
                 return replace(await update.commit(), shared_memory=used_ring, cuda_ipc=used_gpu)
