@@ -9,7 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Compiling only the modules that get imported, when they are, halves the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-cuda test-ecosystem lint format demo bench gpu-bundle gpu-check families soak stubs setup pins test-floor grpcurl
+.PHONY: test test-cuda test-ecosystem lint format demo bench gpu-bundle gpu-check families soak hosts stubs setup pins test-floor grpcurl
 
 test: lint grpcurl
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -49,6 +49,10 @@ families: setup
 
 soak: setup
 	$(BIN)/python -m tests.soak
+
+# It needs root and iproute2, for network namespaces.
+hosts: setup
+	$(BIN)/python -m tests.hosts
 
 stubs: .tools/stubs/.ready
 	scripts/stubs.sh

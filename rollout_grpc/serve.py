@@ -134,6 +134,7 @@ def _add_scale_flags(add: _AddFlag) -> None:
     count = partial(add, type=whole_number, metavar="N")
     count("--replicas", help="run so many engines as Ray actors, behind this one address")
     add("--ray-address", metavar="HOST:PORT", help="their cluster, or auto (default: a local Ray)")
+    add("--ray-wait-seconds", type=number, metavar="S", help="for its head and nodes (default: 0)")
     count("--cpus-per-replica", help="(default: --threads for each rank, or an equal share)")
     add("--gpus-per-replica", type=number, metavar="X", help="(default: one a rank, if any)")
     count("--tensor-parallel", help="shard the model over so many processes")

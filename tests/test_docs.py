@@ -9,6 +9,7 @@ import pytest
 import rollout_client
 from rollout_client import GenerateOptions
 from rollout_client.address import DEFAULT_ADDRESS
+from rollout_grpc.cluster import node
 from rollout_grpc.engine.options import DEFAULT_MODEL
 from rollout_grpc.serve import parse_arguments
 from rollout_grpc.server.grpc.dispatch import SERVICE
@@ -66,6 +67,8 @@ def test_a_command_works(line, request):
             run(["make", "--dry-run", *arguments], cwd=ROOT)
         case ["python", "-m", "rollout_grpc.serve", *flags]:
             parse_arguments(flags)
+        case ["python", "-m", "rollout_grpc.cluster.node", *flags]:
+            node.parse_arguments(flags)
         case ["pip", "install", requirement]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert requirement in [

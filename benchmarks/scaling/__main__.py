@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.scaling import fan_out, replicas, router, shards
+from benchmarks.scaling import fan_out, recovery, replicas, router, shards
 from benchmarks.workloads import WORKLOADS
 
-_PARTS = ("replicas", "router", "fan-out", "shards")
+_PARTS = ("replicas", "router", "fan-out", "recovery", "shards")
 
 
 def main() -> None:
@@ -31,6 +31,7 @@ def main() -> None:
             "replicas": lambda: replicas.measure(model, arguments.workloads, rounds),
             "router": lambda: router.measure(model, rounds),
             "fan-out": lambda: fan_out.measure(model, rounds),
+            "recovery": lambda: recovery.measure(model, rounds),
             "shards": lambda: shards.measure(Path(folder), rounds),
         }
         for name in arguments.parts:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -22,12 +24,16 @@ T = TypeVar("T")
 class Server:
     """It starts at once, with one thread for each engine. `address` waits until it serves."""
 
-    def __init__(self, model: str, *flags: str, module: str = "rollout_grpc.serve") -> None:
+    def __init__(
+        self, model: str, *flags: str, module: str = "rollout_grpc.serve", tree: Path | None = None
+    ) -> None:
+        """`tree` is a folder with another version's source."""
         command = [sys.executable, "-m", module, "--exit-with-stdin", "--model", model]
         command += ["--port=0", "--threads=1", "--device=cpu", "--dtype=float32"]
         command += [f"--kv-cache-tokens={CACHE_TOKENS}", "--status-seconds=86400", *flags]
+        env = os.environ | {"PYTHONPATH": str(tree)} if tree else None
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=tree, env=env
         )
         self.process = psutil.Process(self._process.pid)
         self._address = ""

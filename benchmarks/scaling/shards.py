@@ -11,11 +11,8 @@ from benchmarks.scaling.rig import Sampler, Server, Table, in_turns
 from benchmarks.workloads import WORKLOADS, warm_up
 from rollout_client import RolloutClient
 
-_FLAGS = {
-    "One process, 2 threads": ("--threads=2",),
-    "One process, 2 threads, `--portable`": ("--threads=2", "--portable"),
-    "Two ranks": ("--tensor-parallel=2",),
-}
+_ONE, _TWO = "One process, 2 threads", "Two ranks, 1 thread each"
+_FLAGS = {_ONE: ("--threads=2",), _TWO: ("--tensor-parallel=2",)}
 
 
 def measure(folder: Path, rounds: int) -> str:
@@ -38,10 +35,14 @@ def measure(folder: Path, rounds: int) -> str:
             rigs[name] = server.process, sampler
         for number in range(rounds):
             job = WORKLOADS["group"](random.Random(number))
-            for name, (process, sampler) in in_turns(rigs.items(), number):
-                speed = job.units / sampler.run(job)[0]
+            turns = in_turns(rigs.items(), number)
+            speeds = {name: job.units / sampler.run(job)[0] for name, (_, sampler) in turns}
+            for name, (process, _) in rigs.items():
                 largest = max(p.memory_info().rss for p in (process, *process.children()))
-                table.add(
-                    name, {"Tokens per second": speed, "Largest process in GB": largest / 1e9}
-                )
+                figures = {
+                    "Tokens per second": speeds[name],
+                    "Over one process": speeds[name] / speeds[_ONE],
+                    "Largest process in GB": largest / 1e9,
+                }
+                table.add(name, figures)
     return str(table)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-import importlib.util
 import os
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rollout_grpc.cluster.options import ScaleOptions
 from rollout_grpc.cluster.replicas import on_ray
@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # They import torch, which waits until the other processes ar
     from rollout_grpc.local_backend import LocalBackend
 
 Progress = Callable[[str], None]
+T = TypeVar("T")
 
 
 def launch(
@@ -77,8 +78,7 @@ def launch_replicas(
     """Each replica calls `load_replica`, which is like `load_engine`."""
     assert scale.replicas is not None
     assert options.threads is not None
-    if importlib.util.find_spec("ray") is None:
-        raise StartupError("--replicas needs Ray. Install it with: pip install 'rollout-grpc[ray]'")
+    on_ray.check_installed()
     cpus = scale.cpus_per_replica or options.threads * scale.tensor_parallel
     # A replica has a working folder of its own.
     folder = os.path.abspath(os.path.expanduser(options.model))
@@ -86,8 +86,12 @@ def launch_replicas(
 
     with contextlib.ExitStack() as cleanup:
         progress(f"Joining Ray at {scale.ray_address}" if scale.ray_address else "Starting Ray")
+        deadline = time.monotonic() + (scale.ray_wait_seconds or 0)
+        if scale.ray_wait_seconds and scale.ray_address not in (None, "auto"):
+            _retry(partial(on_ray.check_reachable, str(scale.ray_address)), deadline, progress)
         cleanup.enter_context(on_ray.connection(scale.ray_address, cpus * scale.replicas))
-        placement = on_ray.Placement.choose(options, scale, cpus)
+        choose = partial(on_ray.Placement.choose, options, scale, cpus)
+        placement = _retry(choose, deadline, progress)
         progress(
             f"Starting {scale.replicas} replicas, each with {cpus} CPUs and {placement.gpus:g} GPUs"
         )
@@ -114,3 +118,17 @@ def launch_replicas(
         codec = load_codec(options)
         fleet = opening.result()
         return ReplicatedBackend(fleet, options, codec, on_ray.put_bucket, cleanup.pop_all().close)
+
+
+def _retry(attempt: Callable[[], T], deadline: float, progress: Progress) -> T:
+    said = ""
+    while True:
+        try:
+            return attempt()
+        except StartupError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if (reason := str(error).partition(". ")[0]) != said:
+                progress(f"Waiting for the cluster. {reason}.")
+                said = reason
+        time.sleep(1)

@@ -12,6 +12,7 @@ class ScaleOptions:
 
     replicas: int | None = None
     ray_address: str | None = None
+    ray_wait_seconds: float | None = None
     cpus_per_replica: int | None = None
     gpus_per_replica: float | None = None
     tensor_parallel: int = 1
@@ -26,6 +27,8 @@ class ScaleOptions:
         for name in ("ray_address", "cpus_per_replica", "gpus_per_replica"):
             if self.replicas is None and getattr(self, name) is not None:
                 raise StartupError(f"--{name.replace('_', '-')} needs --replicas.")
+        if self.ray_wait_seconds is not None and self.ray_address is None:
+            raise StartupError("--ray-wait-seconds needs --ray-address.")
         if not self.spreads:
             return
         if engine.in_place_updates:

@@ -101,7 +101,7 @@ class ThreadActor:
 
 
 @contextlib.contextmanager
-def running_fleet(folder, count=2, weights_root=None, access=None, tls=None, **client_options):
+def running_fleet(folder, count=2, weights_root=None, guards=(), **client_options):
     """Yields the `actors`, the `backend`, a `client`, and `run` for a coroutine."""
     options = EngineOptions(
         model=folder, dtype=DType.FLOAT32, threads=1, kv_cache_tokens=8192, portable=True
@@ -118,7 +118,7 @@ def running_fleet(folder, count=2, weights_root=None, access=None, tls=None, **c
         rig.backend = ReplicatedBackend(
             fleet, options, load_codec(options), BucketRef, lambda: None
         )
-        rig.server = GrpcServer(access, tls)
+        rig.server = GrpcServer(*guards)
         endpoint = await rig.server.start(Endpoint("127.0.0.1", 0))
         await rig.server.serve(rig.backend, weights_root=weights_root)
         return str(endpoint)

@@ -173,7 +173,7 @@ def test_an_update_of_many_buckets_arrives_and_is_passed_on_whole(tmp_path, monk
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
     old, new = (tiny_model(seed=seed, vocab_size=110_000) for seed in range(2))
     with running_fleet(save_checkpoint(old, tmp_path), count=3) as rig:
-        rig.client.push_weights(new, shared_memory=False)
+        rig.client.push_weights(new)
         assert rig.actors[2].heard.count("write") > 8  # More than may be under way at once.
         rig.actors[2].kill()
         wait_until_back(rig.client, restarts=1)

@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ from tests.cluster.parts import (
     listening_hosts,
     one_on_each,
     wait_until_back,
+    with_lora,
 )
 from tests.support.models import tiny_model
 from tests.support.servers import running_server, starting_server, wait_until
@@ -42,9 +44,12 @@ def two_nodes():
     """The flags and the environment for a cluster whose nodes have room for one replica each."""
     credentials = new_credentials()
     with contextlib.ExitStack() as nodes:
-        head = LocalNode(1, credentials)
-        nodes.callback(head.stop)
-        address = head.wait_for_address()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        command = [sys.executable, "-m", "rollout_grpc.cluster.node", "--head", address, "--cpus=1"]
+        head = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | credentials)
+        nodes.callback(nodes.enter_context(head).terminate)
+        assert head.stdout.readline().decode() == f"127.0.0.1 is the head of Ray at {address}\n"
         second = LocalNode(1, credentials, join=address)
         nodes.callback(second.stop)
         second.wait_for_address()
@@ -149,7 +154,8 @@ def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(client, complet
             yield pair
 
     with load():
-        assert client.push_weights(tensors_with_a_kill(), in_flight="recompute").policy_version == 3
+        relayed = {"in_flight": "recompute", "shared_memory": False}
+        assert client.push_weights(tensors_with_a_kill(), **relayed).policy_version == 3
     assert all(set(versions) == {2, 3} for *_, versions in results[-4:])
     wait_until_back(client, restarts=2, seconds=RESTART_SECONDS)
     assert ask_both() == {3}
@@ -196,7 +202,8 @@ def test_a_cluster_without_room_or_an_address_without_ray_is_refused(folder, two
             (flags, "Ray has room for 2 replicas"),
             (nowhere, "Cannot reach Ray"),
         ):
-            with starting_server(folder, "--replicas", 3, *given, env=env) as server:
+            wanted = "--replicas", 3, "--ray-wait-seconds", 1
+            with starting_server(folder, *wanted, *given, env=env) as server:
                 assert server.process.wait(120) == 1
                 assert f"error: {reason}" in server.output
 
@@ -210,11 +217,13 @@ def test_a_server_says_so_when_another_holds_the_room(server, folder, two_nodes)
 
 def test_a_local_ray_with_sharded_replicas_is_closed_and_dies_with_the_server(folder, models):
     with (
-        running_server(folder, "--replicas", 1, "--tensor-parallel", 2) as server,
+        running_server(folder, "--replicas", 1, "--tensor-parallel", 2, "--portable") as server,
         RolloutClient(server.address, timeout=60) as client,
     ):
-        client.push_weights(models[1])
+        client.push_weights(models[1], shared_memory=False)
         assert_serves(client, models[1], 1)
+        client.push_weights(adapted := with_lora(models[1]), adapter="tuned")
+        assert_serves(client, adapted, 1, adapter="tuned")
 
         processes = family(server)
         commands = " ".join(word for process in processes for word in process.cmdline())

@@ -133,10 +133,11 @@ def test_a_bad_update_changes_no_shard(client, models):
     assert_serves(client, models[1], 1)
 
 
-def test_an_adapter_is_split_as_its_layers_are(client, models):
+def test_an_adapter_is_split_as_its_layers_are(client, models, kind):
     client.push_weights(models[0], policy_version=0)
+    targets = ["q_proj", "v_proj", "o_proj", *(["up_proj", "down_proj"] if kind == "llama" else [])]
     for version in (1, 2):
-        adapted = with_lora(models[0], ["q_proj", "v_proj", "o_proj"], seed=version)
+        adapted = with_lora(models[0], targets, seed=version)
         client.push_weights(adapted, adapter="tuned")
         assert_serves(client, adapted, version, adapter="tuned")
     assert_serves(client, models[0], 0)

@@ -1,4 +1,4 @@
-"""A Ray node on loopback that lives exactly as long as the process that started it.
+"""A Ray node that lives exactly as long as the process that started it.
 
 `ray.init` and `ray start` both run Ray's API server, even without a dashboard and with usage
 reporting off, and that asks the cloud providers' metadata addresses where it is. Ray has no switch
@@ -8,13 +8,16 @@ for it, so the node is put together here, without that server.
 import contextlib
 import json
 import os
+import queue
 import secrets
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import psutil
@@ -48,11 +51,23 @@ def new_credentials() -> dict[str, str]:
 
 
 class LocalNode:
-    """The head of a new cluster, or one more node of the cluster at `join`."""
+    """The head of a new cluster, or one more node of the cluster at `join`. It ends if Ray does."""
 
-    def __init__(self, cpus: int, credentials: Mapping[str, str], join: str | None = None) -> None:
+    def __init__(
+        self,
+        cpus: int,
+        credentials: Mapping[str, str],
+        join: str | None = None,
+        *,
+        ip: str = "127.0.0.1",
+        port: int | None = None,
+        gpus: int | None = None,
+    ) -> None:
+        """`port` is the head's. Without `gpus`, it offers all that Ray finds."""
+        settings = {"num_cpus": cpus, "num_gpus": gpus, "node_ip_address": ip}
+        settings |= {"gcs_address": join} if join else {"gcs_server_port": port}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, json.dumps({"num_cpus": cpus, "gcs_address": join})],
+            [sys.executable, "-m", __name__, json.dumps(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -68,6 +83,9 @@ class LocalNode:
                 if line.startswith("address "):
                     return line.split()[1]
         raise StartupError("The local Ray did not start. Its own error is above.")
+
+    def wait(self) -> None:
+        self._process.wait()
 
     def stop(self) -> None:
         assert self._process.stdin is not None
@@ -85,10 +103,9 @@ def _start(folder: str, settings: dict[str, Any]) -> Any:
 
     if not hasattr(Node, "start_api_server"):
         sys.exit("This release of Ray starts its API server in a way that cannot be turned off.")
-    head = settings["gcs_address"] is None
+    head = "gcs_address" not in settings
     parameters = RayParams(
         **settings,
-        node_ip_address="127.0.0.1",
         resources={"TPU": 0},  # Ray would ask a metadata address about any that it found.
         temp_dir=folder,
         session_name="session",  # The default leaves little of a socket path's 104 bytes.
@@ -107,7 +124,11 @@ def _main() -> None:
     try:
         node = _start(folder, json.loads(sys.argv[1]))
         os.write(1, f"address {node.gcs_address}\n".encode())
-        sys.stdin.buffer.read()
+        raylet = node.all_processes["raylet"][0].process
+        ended: queue.SimpleQueue[object] = queue.SimpleQueue()
+        for wait in (partial(os.read, 0, 1), raylet.wait):
+            threading.Thread(target=lambda w=wait: ended.put(w()), daemon=True).start()
+        ended.get()
     finally:
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import logging
 import math
 import os
@@ -34,7 +35,7 @@ def connection(address: str | None, local_cpus: int) -> Iterator[None]:
             local = node.LocalNode(local_cpus, credentials)
             cleanup.callback(local.stop)
         elif address != "auto":
-            _check_reachable(address)
+            check_reachable(address)
         import ray
 
         address = local.wait_for_address() if local else address
@@ -49,7 +50,12 @@ def connection(address: str | None, local_cpus: int) -> Iterator[None]:
         yield
 
 
-def _check_reachable(address: str) -> None:
+def check_installed() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise StartupError("--replicas needs Ray. Install it with: pip install 'rollout-grpc[ray]'")
+
+
+def check_reachable(address: str) -> None:
     """Ray would go on trying for many minutes."""
     host, _, port = address.rpartition(":")
     try:
