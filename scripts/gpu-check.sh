@@ -37,7 +37,8 @@ check() {
 # Much of their time goes to building kernels, so the files run side by side.
 check 3 --numprocesses auto --maxprocesses 6 --dist loadfile --no-loadscope-reorder \
     tests/gpu/test_parity.py tests/gpu/test_updates.py tests/cuda/test_engine.py \
-    tests/cuda/test_kernels.py tests/cuda/test_sampling.py tests/cuda/test_selection.py
+    tests/cuda/test_kernels.py tests/cuda/test_sampling.py tests/cuda/test_selection.py \
+    tests/cuda/test_hybrids.py
 check 6 tests/gpu/test_memory.py
 "$python" -m benchmarks.gpu --device "$device" --seconds $(($(left) - 10)) || status=1
 exit $status

@@ -28,6 +28,8 @@ class ImageReader:
         self.processor = processor
         self.placeholder_text = str(processor.image_token)
         (self.placeholder,) = self._encode(self.placeholder_text)
+        self.needs_gaps = False
+        """The model would take two images with no token between them for one."""
         self._added = set(processor.tokenizer.added_tokens_decoder)
         self._lock, self._processing = threading.Lock(), threading.Lock()
         self._recent: LRUCache[_Processed] = LRUCache(_KEPT_BYTES)
@@ -49,7 +51,15 @@ class ImageReader:
             [self._encode(text) if surround and text else [] for text in (e.before, e.after)]
             for e in images.expansions
         ]
-        return expand(token_ids, images, self.placeholder, around)
+        expanded, placed = expand(token_ids, images, self.placeholder, around)
+        for index, start in enumerate(placed.starts if self.needs_gaps else ()):
+            if index and expanded[start - 1] == expanded[start] == self.placeholder:
+                raise InvalidRequestError(
+                    f"This model cannot tell images[{index - 1}] from images[{index}], since no "
+                    "token stands between their placeholders. Put each between the tokens that "
+                    "the chat template does, or send messages."
+                )
+        return expanded, placed
 
     def surround(self, text: str, images: ImageSet) -> str:
         """Adds the plain text that the processor puts around each placeholder, if it is absent."""

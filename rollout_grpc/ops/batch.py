@@ -38,6 +38,8 @@ class FlatBatch:
 
         self.longest = int(stops.max())
         self.positions = _last_before(stops, counts)
+        self.position_ids = self.positions
+        """What the model is told. Images can change them, and make them `[dimensions, rows]`."""
         self.table_rows = sequences.repeat(counts)
         """Where each row's sequence is in the slot table."""
 

@@ -232,9 +232,10 @@ def _attention(call: _Call, norms: Mapping[nn.Module, RmsNorm]) -> Form | None:
         steps.remove(turn)
         tables = [id(turn.arguments.get(i)) for i in (2, 3)]
         angles = call.where(lambda pair: isinstance(pair, tuple) and [*map(id, pair)] == tables)
-        if angles is None or not (rotary := _rotary(turn, states[:2])):
+        rests = [_unturned(steps, turned) for turned in turn.result]
+        if angles is None or not (rotary := _rotary(turn, rests, states[:2])):
             return None
-        states[:2] = (turn.arguments[i][0].transpose(0, 1) for i in (0, 1))
+        states[:2] = (_heads(turn.arguments[i], rests[i]) for i in (0, 1))
 
     found: list[nn.Module | None] = [None, None]
     for index in (0, 1):
@@ -275,15 +276,29 @@ def _projection(linears: list[_Call], state: torch.Tensor) -> Projection | None:
     return None
 
 
-def _rotary(turn: _Call, states: list[torch.Tensor]) -> Rotary | None:
-    """The form of the function, if `states` are its results."""
+def _unturned(steps: list[_Call], turned: torch.Tensor) -> list[torch.Tensor]:
+    """The rest of each head, if a step joins it to the turned part. It takes that step."""
+    for step in steps:
+        if step.what == "cat" and len(pair := step.arguments.get(0, ())) == 2 and pair[0] is turned:
+            steps.remove(step)
+            return [pair[1]]
+    return []
+
+
+def _heads(start: torch.Tensor, rest: list[torch.Tensor]) -> torch.Tensor:
+    """From parts of `[1, heads, rows, size]` to `[rows, heads, size]`."""
+    return torch.cat([start, *rest], -1)[0].transpose(0, 1)
+
+
+def _rotary(
+    turn: _Call, rests: list[list[torch.Tensor]], states: list[torch.Tensor]
+) -> Rotary | None:
+    """The form of the function, if `states` are its results and then `rests`."""
     if set(turn.arguments) != {0, 1, 2, 3, "function"}:
         return None
     generator = torch.Generator().manual_seed(0)
     with suppress(Exception):  # One of another kind may raise anything on these.
-        if not all(
-            _equal(x[0].transpose(0, 1), s) for x, s in zip(turn.result, states, strict=True)
-        ):
+        if len(rests) != 2 or not all(map(_equal, map(_heads, turn.result, rests), states)):
             return None
         inputs = [torch.randn(turn.arguments[i].shape, generator=generator) for i in range(4)]
         *heads, cos, sin = inputs

@@ -74,31 +74,21 @@ def rms_norm_of(module: nn.Module) -> RmsNorm | None:
 
 def gated_mlp_of(module: nn.Module) -> GatedMlp | None:
     """The module's parts, if its forward pass is a gated MLP and nothing more."""
-    children = dict(module.named_children())
-    if len(children) != 4 or sum(type(child) is nn.Linear for child in children.values()) != 3:
-        return None
-    match _formula_of(module):
-        case _Call(down, _Product(_Call(activation, _Call(gate, x)), _Call(up, same))) if (
-            x is same and type(x) is _Formula and {type(m) for m in (gate, up, down)} == {nn.Linear}
+    match _gated_product(module, linears=3):
+        case _Call(gate, x), _Call(up, same), down, activation if (
+            x is same and type(x) is _Formula and type(gate) is type(up) is nn.Linear
         ):
-            kind = _activation_of(activation)
-            return GatedMlp(gate, up, down, kind) if kind else None
+            return GatedMlp(gate, up, down, activation)
     return None
 
 
 def joined_mlp_of(module: nn.Module) -> GatedMlp | None:
     """Likewise for one whose `gate` and `up` are one layer, with the gate's outputs first."""
-    children = dict(module.named_children())
-    if len(children) != 3 or sum(type(child) is nn.Linear for child in children.values()) != 2:
-        return None
-    match _formula_of(module):
-        case _Call(down, _Product(_Half(both, 1), _Call(activation, _Half(same, 0)))) if (
-            both is same
-            and type(both.argument) is _Formula
-            and type(both.module) is type(down) is nn.Linear
+    match _gated_product(module, linears=2):
+        case _Half(both, 0), _Half(same, 1), down, activation if (
+            both is same and type(both.argument) is _Formula and type(both.module) is nn.Linear
         ):
-            kind = _activation_of(activation)
-            return GatedMlp(both.module, both.module, down, kind) if kind else None
+            return GatedMlp(both.module, both.module, down, activation)
     return None
 
 
@@ -144,7 +134,12 @@ def rotary_of(module: nn.Module) -> Callable[..., Any] | None:
 
 
 class _Formula:
-    """Stands in for a tensor. It can be given to a module, and multiplied by another."""
+    """Stands in for a tensor. It can be given to a module or to SiLU, and multiplied by another."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        plain = function is functional.silu and not any((kwargs or {}).values())
+        return _Call(nn.SiLU(), *args) if plain else NotImplemented
 
     def __mul__(self, other: object) -> "_Product":
         return _Product(self, other)
@@ -169,6 +164,19 @@ class _Half(_Formula):
 class _Product(_Formula):
     left: object
     right: object
+
+
+def _gated_product(module: nn.Module, linears: int) -> tuple[object, object, nn.Linear, str] | None:
+    """`gate`, `up`, `down` and `activation`, if it computes `down(activation(gate) * up)`."""
+    kinds = [type(child) for child in module.children()]
+    if kinds.count(nn.Linear) != linears or len(kinds) > linears + 1:
+        return None
+    match _formula_of(module):
+        case _Call(down, _Product(left, right)) if type(down) is nn.Linear:
+            for gated, up in ((left, right), (right, left)):
+                if isinstance(gated, _Call) and (activation := _activation_of(gated.module)):
+                    return gated.argument, up, down, activation
+    return None
 
 
 def _formula_of(module: nn.Module) -> object:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollout_grpc.ops.batch import FlatBatch
+from rollout_grpc.ops.batch import FlatBatch, Integers
 from rollout_grpc.scheduling.plan import EMPTY_STATE
 
 
@@ -45,24 +45,39 @@ class Recurrence:
 
     def allocate(self, states: int) -> None:
         """Makes room for so many besides the empty one. On a CPU they cost memory once written."""
-        self._states = 0
-        self._pools = [pool[:1].clone() for pool in self._pools]
+        # The old ones go first, since there may be no room for both.
+        self._states, self._pools = 0, [pool[:1].clone() for pool in self._pools]
         self._pools = [self._new_pool(states, pool.shape[1:], pool) for pool in self._pools]
         self._states = states
 
+    def describe(self, batch: FlatBatch) -> Integers:
+        """`[4, spans]`: each one's first row, its rows, and the states that it goes from and to."""
+        states = np.array([span.states for span in batch.spans], np.int64).T
+        if (highest := states.max()) > self._states:  # A kernel would reach beyond the pool.
+            raise IndexError(f"A span names state {highest}, but there are {self._states}.")
+        return np.stack([batch.first_rows, batch.counts, *states])
+
     def prepare(self, batch: FlatBatch) -> None:
         self._batch, self._call = batch, 0
-        self._sources, self._targets = np.array([span.states for span in batch.spans]).T.copy()
-        if (highest := self._targets.max()) > self._states:  # A kernel would write beyond the pool.
-            raise IndexError(f"A span ends in state {highest}, but there are {self._states}.")
+        *_, self._sources, self._targets = self.describe(batch)
         self._windows: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def convolve(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """Causal, and by channel. `x` is `[rows, channels]`, and `weight` `[channels, taps]`."""
+        channels, taps = weight.shape
+        return self._convolve(self._next_pool((taps - 1, channels), x), x, weight, bias)
+
+    def scan(self, inputs: ScanInputs) -> torch.Tensor:
+        """Gives `[rows, value heads, value size]`."""
+        heads, size = inputs.value.shape[1:]
+        return self._scan(self._next_pool((heads, inputs.key.shape[2], size), inputs.value), inputs)
+
+    def _convolve(
+        self, pool: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         taps, batch = weight.shape[1], self._batch
-        pool = self._next_pool((taps - 1, x.shape[1]), x)
         inputs = torch.cat([pool[batch.tensor(self._sources)].flatten(0, 1), x])
         if taps not in self._windows:
             self._windows[taps] = self._window_rows(taps)
@@ -73,11 +88,6 @@ class Recurrence:
             out.addcmul_(inputs.index_select(0, rows), factors)
         pool[batch.tensor(self._targets)] = inputs[last]
         return out.to(x.dtype)
-
-    def scan(self, inputs: ScanInputs) -> torch.Tensor:
-        """Gives `[rows, value heads, value size]`."""
-        heads, size = inputs.value.shape[1:]
-        return self._scan(self._next_pool((heads, inputs.key.shape[2], size), inputs.value), inputs)
 
     def _scan(self, pool: torch.Tensor, inputs: ScanInputs) -> torch.Tensor:
         batch, out = self._batch, torch.empty_like(inputs.value)

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from rollout_grpc.ops.cuda import fused_kernels
+from rollout_grpc.ops.cuda.recurrence import TritonRecurrence
 from rollout_grpc.ops.kv_cache import LayerShape
 from rollout_grpc.ops.parts import RmsNorm
+from rollout_grpc.ops.recurrence import ScanInputs
 from tests.cuda.builds import building_for, launch_attention
 
 # What a program may have on the smallest cards since the A100, which itself has 163 KiB.
@@ -49,3 +51,17 @@ def test_the_fused_kernels_fit_and_load_whole_vectors(capability):
         fused_kernels.gated(*stacked.chunk(2, -1), "silu")
     assert_fit(builds)
     assert ["ld.global.v4" in build.ptx for build in builds] == [True] * 4
+
+
+def test_the_recurrent_kernels_fit_and_load_whole_vectors(capability):
+    """In the shapes of Qwen3.5-9B, and of Granite 4's Mamba-2 layers."""
+    recurrence, x = TritonRecurrence(), torch.empty(2, 8192, dtype=torch.bfloat16)
+    recurrence.prepare_spans(torch.zeros((4, 2), dtype=torch.int64))
+    with building_for(capability) as builds:
+        recurrence.convolve(x, x.new_empty(8192, 4), x[0])
+        for key_heads, heads, size, delta in ((16, 32, 128, True), (1, 48, 64, False)):
+            key, gate = torch.empty(2, key_heads, 128), torch.empty(2, heads)
+            value = torch.empty(2, heads, size)
+            recurrence.scan(ScanInputs(key, key, value, gate, gate if delta else None))
+    assert_fit(builds)
+    assert ["ld.global.v4" in build.ptx for build in builds] == [True] * 3

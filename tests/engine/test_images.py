@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
@@ -11,6 +12,7 @@ from rollout_grpc.core.generation import ChatMessage
 from rollout_grpc.core.weights import InFlight
 from rollout_grpc.model.lora import Lora, LoraFactors
 from rollout_grpc.multimodal.decoding import decode_images
+from rollout_grpc.multimodal.encoder import ImagePositions
 from tests.families.manual import run_page
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
@@ -28,8 +30,9 @@ RUNNERS = {
     "idefics3": "flat",
     "llava": "flat",
     "gemma3": "native",
-    "qwen2_vl": "native",
+    "qwen2_vl": "flat",
     "qwen3_vl": "native",
+    "qwen3_5": "flat",
 }
 
 
@@ -114,6 +117,15 @@ def test_scores_count_from_the_ids_as_given_and_a_sampled_image_token_is_plain(a
         )
         served.engine.finish()
         assert [p.logprob for p in call.positions] == pytest.approx(right, abs=2e-4)
+
+
+def test_images_side_by_side_are_exact_or_refused_by_name(any_family):
+    served, text = any_family, any_family.placeholder * 2
+    if served.family.startswith("qwen"):
+        with pytest.raises(InvalidRequestError, match=r"tell images\[0\] from images\[1\]"):
+            served.start(text, [RED, TALL])
+    else:
+        served.check(served.start(text, [RED, TALL]), text, [RED, TALL])
 
 
 def test_messages_put_images_where_they_claim_them_or_in_the_last_user_turn(flat):
@@ -214,12 +226,20 @@ def test_a_text_model_refuses_images(engine):
 
 
 def test_a_forced_flat_runner_serves_text_and_says_why_it_takes_no_images(tmp_path):
-    served = Served("qwen2_vl", tmp_path, runner="flat")
+    served = Served("qwen3_vl", tmp_path, runner="flat")
     call = served.engine.generate([5, 6, 7], max_tokens=5)
     right = oracle_logprobs(served.model, call.prompt, call.token_ids)
     assert call.logprobs == pytest.approx(right, abs=2e-4)
-    with pytest.raises(InvalidRequestError, match=r"several dimensions.*--runner native"):
+    with pytest.raises(InvalidRequestError, match=r"more ways.*--runner native"):
         served.start(served.placeholder, [RED])
+
+
+def test_images_that_the_flat_runner_would_misplace_get_the_native_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(ImagePositions, "between", lambda _, *span: np.arange(*span)[None])
+    served = Served("qwen2_vl", tmp_path)
+    assert "logits for an image" in served.engine.parts.runner_reason
+    text = f"See {served.placeholder}."
+    served.check(served.start(text, [RED]), text, [RED])
 
 
 def _turned():

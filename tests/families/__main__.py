@@ -7,6 +7,7 @@ import json
 import logging
 import multiprocessing
 import os
+import re
 import resource
 import sys
 import tempfile
@@ -21,7 +22,13 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 import transformers
 
 from rollout_grpc.core.errors import StartupError
-from tests.families.checks import check_batches, check_sixteen_bits, check_updates, way_of
+from tests.families.checks import (
+    check_batches,
+    check_sixteen_bits,
+    check_updates,
+    tuned_parts,
+    way_of,
+)
 from tests.families.colours import check_colours
 from tests.families.shrinking import build, family_names, what_shrinking_hides
 
@@ -48,7 +55,9 @@ def examine(name, folder):
     except StartupError as error:
         return REFUSED, str(error).replace(folder, name)
     check_updates(old, folder, new)
-    note = f"{parts.runner_reason}; {way_of(parts)[8:]}" if parts.runner == "native" else ""
+    note = f"tuned: {', '.join(tuned_parts(parts)) or 'products'}"
+    if parts.runner == "native":
+        note += f"; {parts.runner_reason}; {way_of(parts)[8:]}"
     try:
         check_sixteen_bits(folder, parts)
     except StartupError as error:
@@ -117,6 +126,12 @@ def main():
         if record:
             record.write_text(json.dumps(outcomes, indent=1))
 
+    tuned = collections.defaultdict(list)
+    for name, (kind, note) in outcomes.items():
+        if kind in SERVED and "+" not in name:
+            tuned[kind, re.match("[^;(]*", note)[0].strip()].append(name)
+    for (kind, parts), families in sorted(tuned.items()):
+        print(f"{len(families)} {kind}, {parts}: {' '.join(families)}")
     counts = collections.Counter(kind for name, (kind, _) in outcomes.items() if "+" not in name)
     built, served = counts.total() - counts[UNBUILT], sum(counts[kind] for kind in SERVED)
     print(

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import numpy as np
 import torch
@@ -63,6 +64,15 @@ def way_of(parts):
     if parts.runner == "flat":
         return "flat"
     return "native: " + parts.description.partition("; context")[0].rpartition("; ")[2]
+
+
+def tuned_parts(parts):
+    """Those that the start-up line names, besides the products and attention over the cache."""
+    fused = re.search("; fused ([^;]*)", parts.description)
+    return [
+        *(fused[1].split(", ") if fused else ()),
+        *re.findall("C (recurrence)", parts.description),
+    ]
 
 
 def check_updates(old, old_folder, new):

@@ -25,6 +25,7 @@ FAMILIES = {
     "phi3": ("layers", {"partial_rotary_factor": 0.5}),
     "glm4": ("layers", {}),
     "smollm3": ("layers", {"no_rope_layers": [1, 0]}),
+    "phi": ("attention", {"partial_rotary_factor": 0.5}),
     "granite": ("attention, MLPs, norms", {"residual_multiplier": 0.5}),
     "mixtral": ("attention, experts, norms", EXPERTS),
     "gpt_oss": ("attention, norms", WINDOWS | EXPERTS),

@@ -1,8 +1,12 @@
 """Parts are recognised by what they compute, and one that computes anything more is not."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
+from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridMLP
+from transformers.models.lfm2.modeling_lfm2 import Lfm2Config, Lfm2MLP
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from rollout_grpc.ops import parts
@@ -48,3 +52,17 @@ def test_a_part_that_differs_only_on_large_values_is_not_recognised(model):
     assert parts.gated_mlp_of(mlp) is None
     assert parts.rms_norm_of(LlamaRMSNorm(8).to(torch.float16)) == (1e-6, 0.0, True)
     assert parts.rms_norm_of(ClampedNorm(8)) is None
+
+
+def test_a_gate_may_be_a_function_or_either_factor_but_not_the_other_half():
+    class SwappedHalves(GraniteMoeHybridMLP):
+        def forward(self, x):
+            up, gate = self.input_linear(x).chunk(2, dim=-1)
+            return self.output_linear(self.activation(gate) * up)
+
+    mlp = Lfm2MLP(Lfm2Config(hidden_size=8, intermediate_size=8))
+    assert parts.gated_mlp_of(mlp) == (mlp.w1, mlp.w3, mlp.w2, "silu")
+    config = SimpleNamespace(hidden_size=8, shared_intermediate_size=8, hidden_act="silu")
+    mlp = GraniteMoeHybridMLP(config)
+    assert parts.joined_mlp_of(mlp) == (*[mlp.input_linear] * 2, mlp.output_linear, "silu")
+    assert parts.joined_mlp_of(SwappedHalves(config)) is None

@@ -246,7 +246,8 @@ class _Functions(TorchFunctionMode):
         if function is torch.Tensor.pin_memory:
             return args[0].clone()
         if function in (torch.tensor, torch.as_tensor) and "cuda" in str(kwargs.get("device")):
-            return function(*args, **kwargs | {"device": None}).to(GPU)
+            values = pytree.tree_map_only(GpuTensor, torch.Tensor.cpu, args)
+            return function(*values, **kwargs | {"device": None}).to(GPU)
         if function is torch.nn.functional.scaled_dot_product_attention and first_on_gpu:
             return SimulatedGpu.current.dispatch(
                 aten.scaled_dot_product_attention.default, args, kwargs

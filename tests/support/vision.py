@@ -160,7 +160,7 @@ def _gemma3():
     }
 
 
-def _qwen(kind, tower, patch=8):
+def _qwen(kind, tower, text=None, patch=8):
     tokenizer = _tokenizer("<a>", "</a>", image_token="<image>", video_token="<video>")
     images = transformers.Qwen2VLImageProcessorPil(
         patch_size=patch, size={"shortest_edge": 256, "longest_edge": 4096}
@@ -168,7 +168,7 @@ def _qwen(kind, tower, patch=8):
     processor = without_video(kind)(images, tokenizer, None, _template("<a><image></a>"))
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
     return processor, {
-        "text_config": _TEXT | {"rope_parameters": rope},
+        "text_config": _TEXT | {"rope_parameters": rope} | (text or {}),
         "vision_config": {"depth": 2, "num_heads": 2, "patch_size": patch} | tower,
         "image_token_id": tokenizer.image_token_id,
         "video_token_id": tokenizer.video_token_id,
@@ -179,10 +179,25 @@ def _qwen2_vl():
     return _qwen(transformers.Qwen2VLProcessor, {"embed_dim": 16, "hidden_size": 48})
 
 
+_QWEN3_TOWER = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 48}
+_QWEN3_TOWER |= {"num_position_embeddings": 16}
+
+
 def _qwen3_vl():
-    tower = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 48}
-    tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-    return _qwen(transformers.Qwen3VLProcessor, tower)
+    return _qwen(transformers.Qwen3VLProcessor, _QWEN3_TOWER | {"deepstack_visual_indexes": [0]})
+
+
+def _qwen3_5():
+    rope = {"rope_type": "default", "rope_theta": 10.0, "mrope_section": [1, 1, 1]}
+    text = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "rope_parameters": rope | {"partial_rotary_factor": 0.5},
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    return _qwen(transformers.Qwen3VLProcessor, _QWEN3_TOWER, text)
 
 
 _FAMILIES = {
@@ -191,5 +206,5 @@ _FAMILIES = {
     "gemma3": _gemma3,
     "qwen2_vl": _qwen2_vl,
     "qwen3_vl": _qwen3_vl,
+    "qwen3_5": _qwen3_5,
 }
-VISION_FAMILIES = tuple(_FAMILIES)

@@ -14,13 +14,20 @@ from rollout_grpc.model.lora import Lora
 from rollout_grpc.ops.batch import NO_SLOT, FlatBatch, with_future_tokens
 from rollout_grpc.ops.cuda.attention import Decodes, TritonAttention
 from rollout_grpc.ops.cuda.lora import MAX_TOTAL_RANK, NO_ADAPTER, AdapterBank, total_rank
+from rollout_grpc.ops.cuda.recurrence import TritonRecurrence
 from rollout_grpc.ops.kv_cache import KVCache
+from rollout_grpc.scheduling.plan import EMPTY_STATE
 
 _log = logging.getLogger(__name__)
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32))
 # A longer sequence moves the slot table, and the graphs are captured again.
 _RESERVED_POSITIONS = 16_384
+# A graph's inputs: `Recurrence.describe`, the fields of `Decodes`, and then one row each for the
+# token ids, the position ids, the logit rows, the adapters and the slots to write.
+_SPANS, _DECODES = slice(4), slice(4, 4 + len(Decodes._fields))
+_TARGET_STATES = 3
+_TOKENS, _POSITIONS, _LOGIT_ROWS, _ADAPTERS, _WRITES = range(_DECODES.stop, _DECODES.stop + 5)
 
 
 class _Graph(NamedTuple):
@@ -31,15 +38,20 @@ class _Graph(NamedTuple):
 class DecodeGraphs:
     """A graph for each of a few batch sizes, with adapters and without. Batches are padded to them.
 
-    The first step of a size runs eagerly, which also builds its kernels, and is then captured.
+    The first step of a size is tried eagerly, which builds its kernels, and is then captured.
     A graph holds addresses. An update leaves them as they are, and a sleep, which does not, begins
     with a `release`.
     """
 
     def __init__(
-        self, model: PreTrainedModel, attention: TritonAttention, sequences: int, context: int
+        self,
+        model: PreTrainedModel,
+        attention: TritonAttention,
+        recurrence: TritonRecurrence | None,
+        sequences: int,
+        context: int,
     ) -> None:
-        self._model, self._attention = model, attention
+        self._model, self._attention, self._recurrence = model, attention, recurrence
         self._modules = dict(model.named_modules())
         self.takes_adapters = False
         """The start-up check has confirmed the bank of adapters."""
@@ -67,21 +79,27 @@ class DecodeGraphs:
 
         `loras` are in the order in which the spans were given, or empty if no span has one.
         """
-        if self.failure or not batch.rows == len(batch.spans) <= self.largest:
+        decodes = batch.rows == len(batch.spans) and batch.position_ids.ndim == 1
+        if self.failure or not decodes or batch.rows > self.largest:
             return None
         try:
-            return self._run(batch, cache, loras, future_tokens)
+            ready = self._ready_graph(batch, cache, loras, future_tokens)
         except torch.OutOfMemoryError as error:  # Without its padding the step may still fit.
             self._give_up(error)
             return None
+        if not ready:
+            return None
+        ready.graph.replay()
+        return self._logits.index_select(0, ready.inputs[_LOGIT_ROWS, : len(batch.logit_rows)])
 
-    def _run(
+    def _ready_graph(
         self,
         batch: FlatBatch,
         cache: KVCache,
         loras: Sequence[Lora | None],
         future_tokens: torch.Tensor | None,
-    ) -> torch.Tensor | None:
+    ) -> _Graph | None:
+        """One that has the step's inputs. Until its replay, the step can still run without it."""
         adapters = [lora for lora in dict.fromkeys(loras) if lora]
         if adapters and not (self.takes_adapters and self._load(adapters)):
             return None
@@ -94,19 +112,19 @@ class DecodeGraphs:
         size = next(size for size in _SIZES if size >= batch.rows) if self._graphs else _SIZES[-1]
         size = min(size, self.largest)
         inputs = batch.tensor(self._inputs(batch, loras, size))
-        inputs[0] = with_future_tokens(inputs[0], future_tokens)
-        logit_rows = inputs[1, : len(batch.logit_rows)]
-        if captured := self._graphs.get((size, bool(adapters))):
-            captured.inputs.copy_(inputs)
-            captured.graph.replay()
-            return self._logits.index_select(0, logit_rows)
-        bank = self._bank if adapters else None
-        logits = self._forward(inputs, cache, bank)
-        try:
-            self._capture(inputs, cache, bank, logits)
-        except RuntimeError as error:
-            self._give_up(error)
-        return logits.index_select(0, logit_rows)
+        inputs[_TOKENS] = with_future_tokens(inputs[_TOKENS], future_tokens)
+        if (size, bool(adapters)) not in self._graphs:
+            bank, trial = self._bank if adapters else None, inputs.clone()
+            trial[_TARGET_STATES].fill_(EMPTY_STATE)  # Or the step would change them twice.
+            logits = self._forward(trial, cache, bank)
+            try:
+                self._capture(trial, cache, bank, logits)
+            except RuntimeError as error:
+                self._give_up(error)
+                return None
+        ready = self._graphs[size, bool(adapters)]
+        ready.inputs.copy_(inputs)
+        return ready
 
     def _give_up(self, error: Exception) -> None:
         self.release()
@@ -126,34 +144,38 @@ class DecodeGraphs:
         return True
 
     def _inputs(self, batch: FlatBatch, loras: Sequence[Lora | None], size: int) -> np.ndarray:
-        """Token ids, logit rows, adapters, slots to write, and then the fields of `Decodes`."""
-        inputs = np.zeros((4 + len(Decodes._fields), size), np.int64)
-        tokens, logit_rows, numbers, writes, *fields = inputs
-        writes[:], fields[Decodes._fields.index("positions")][:] = NO_SLOT, -1
-        fields[Decodes._fields.index("rows")][:] = np.arange(size)
-        tokens[: batch.rows], writes[: batch.rows] = batch.token_ids, batch.writes
-        logit_rows[: len(batch.logit_rows)] = batch.logit_rows
+        inputs = np.zeros((_WRITES + 1, size), np.int64)
+        spans, decodes = inputs[_SPANS], dict(zip(Decodes._fields, inputs[_DECODES], strict=True))
+        spans[0] = decodes["rows"][:] = np.arange(size)
+        spans[1], inputs[_WRITES], decodes["positions"][:] = 1, NO_SLOT, -1
+        own = inputs[:, : batch.rows]
+        own[_TOKENS], own[_POSITIONS] = batch.token_ids, batch.position_ids
+        own[_DECODES], own[_WRITES] = Decodes.describe(batch), batch.writes
+        own[_LOGIT_ROWS, : len(batch.logit_rows)] = batch.logit_rows
         if loras and self._bank:
             known = {None: NO_ADAPTER} | dict(self._bank.numbers.items())
-            numbers[: batch.rows] = [known[loras[index]] for index in batch.order]
-        inputs[4:, : batch.rows] = Decodes.describe(batch)
+            own[_ADAPTERS] = [known[loras[index]] for index in batch.order]
+        if self._recurrence:
+            own[_SPANS] = self._recurrence.describe(batch)
         return inputs
 
     def _forward(
         self, inputs: torch.Tensor, cache: KVCache, bank: AdapterBank | None
     ) -> torch.Tensor:
-        tokens, _, numbers, writes, *fields = inputs
-        decodes = Decodes(*fields)
-        self._attention.prepare_decodes(cache, writes, decodes, cache.table.shape[1])
+        decodes = Decodes(*inputs[_DECODES])
+        self._attention.prepare_decodes(cache, inputs[_WRITES], decodes, cache.table.shape[1])
+        if self._recurrence:
+            self._recurrence.prepare_spans(inputs[_SPANS])
         with ExitStack() as stack:
             stack.callback(self._attention.finish)
             if bank:
-                stack.enter_context(bank.applied(numbers))
+                stack.enter_context(bank.applied(inputs[_ADAPTERS]))
             logits: torch.Tensor = self._model(
-                input_ids=tokens[None],
-                position_ids=decodes.positions.clamp(min=0)[None],
+                input_ids=inputs[_TOKENS][None],
+                position_ids=inputs[_POSITIONS][None],
                 use_cache=False,
                 step_attention=self._attention,
+                **{"step_recurrence": self._recurrence} if self._recurrence else {},
             ).logits
         return logits[0]
 

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from rollout_grpc.model.conventions import dtype_of, use_attention
 from rollout_grpc.model.experts import ExpertRecorder
-from rollout_grpc.multimodal.encoder import Vision
+from rollout_grpc.multimodal.encoder import ImagePositions, Vision
 from rollout_grpc.ops import kv_cache
 from rollout_grpc.ops.attention import IMPLEMENTATION, Attention, ShapeRecorder
-from rollout_grpc.ops.batch import FlatBatch, with_future_tokens
+from rollout_grpc.ops.batch import FlatBatch, Integers, with_future_tokens
 from rollout_grpc.ops.operators import Operators
 from rollout_grpc.runners.interface import Capabilities, Context
 from rollout_grpc.scheduling.plan import Span
@@ -74,7 +74,9 @@ class PagedRunner:
         loras = dict.fromkeys(context.lora for context in special if context.lora)
         routed = any(context.routing for context in special)
         parts = list(self._image_rows(self._vision, batch, contexts)) if self._vision else []
-        if not (routed or parts or self._recurrence):
+        if self._vision and self._vision.moves_positions and any(c.images for c in special):
+            batch.position_ids = self._position_ids(self._vision, batch, contexts)
+        if not (routed or parts):
             adapters = [context.lora for context in contexts] if loras else []
             logits = operators.replay(batch, self._cache, adapters, future_tokens)
             if logits is not None:
@@ -96,13 +98,15 @@ class PagedRunner:
     def _run(
         self, batch: FlatBatch, attention: Attention, future_tokens: torch.Tensor | None
     ) -> torch.Tensor:
-        inputs = batch.tensor(np.concatenate([batch.token_ids, batch.positions, batch.logit_rows]))
-        tokens, positions, logit_rows = inputs.tensor_split((batch.rows, 2 * batch.rows))
+        parts = batch.token_ids, batch.logit_rows, batch.position_ids.ravel()
+        tokens, logit_rows, positions = batch.tensor(np.concatenate(parts)).split(
+            [*map(len, parts)]
+        )
         if self._recurrence:
             self._recurrence.prepare(batch)
         logits: torch.Tensor = self._model(
             input_ids=with_future_tokens(tokens, future_tokens)[None],
-            position_ids=positions[None],
+            position_ids=positions.view(*batch.position_ids.shape[:-1], 1, -1),
             logits_to_keep=logit_rows,
             use_cache=False,
             step_attention=attention,
@@ -124,6 +128,23 @@ class PagedRunner:
                 first, stop = max(start, span.start), min(start + len(rows), span.stop)
                 if first < stop:
                     yield int(row) + first - span.start, rows[first - start : stop - start]
+
+    def _position_ids(
+        self, vision: Vision, batch: FlatBatch, contexts: Sequence[Context]
+    ) -> Integers:
+        """They have several dimensions only if those differ, as they do within an image."""
+        moved = {}
+        for span, index, row in zip(batch.spans, batch.order, batch.first_rows, strict=True):
+            if placed := (context := contexts[index]).images:
+                if not isinstance(known := context.state, ImagePositions):
+                    lora = context.lora
+                    with self._operators.adapted({lora: slice(None)} if lora else {}):
+                        known = context.state = vision.positions(context.token_ids, placed, lora)
+                moved[row] = known.between(span.start, span.stop)
+        ids = np.tile(batch.positions, (max(map(len, moved.values())), 1))
+        for row, own in moved.items():
+            ids[:, row : row + own.shape[1]] = own
+        return ids[0] if (ids == ids[0]).all() else ids
 
     def _report_experts(self, batch: FlatBatch, contexts: Sequence[Context]) -> None:
         written = batch.writes >= 0

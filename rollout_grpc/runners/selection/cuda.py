@@ -5,7 +5,9 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -22,11 +24,13 @@ from rollout_grpc.ops.cuda import attention, modules
 from rollout_grpc.ops.cuda.graphs import DecodeGraphs
 from rollout_grpc.ops.cuda.lora import AdapterBank
 from rollout_grpc.ops.cuda.operators import CudaOperators
+from rollout_grpc.ops.cuda.recurrence import CONVOLUTION_ROWS, TritonRecurrence
 from rollout_grpc.ops.kv_cache import KVCache, LayerShape
 from rollout_grpc.ops.operators import Operators
 from rollout_grpc.ops.portable.attention import PortableAttention
+from rollout_grpc.ops.recurrence import Recurrence, ScanInputs
 from rollout_grpc.runners.interface import Context, Runner
-from rollout_grpc.scheduling.plan import Prefix, Span
+from rollout_grpc.scheduling.plan import EMPTY_STATE, Prefix, Span
 
 _log = logging.getLogger(__name__)
 
@@ -59,15 +63,23 @@ class CudaSelection:
         # The ranks of a sharded model must make the same passes, so none may leave one early.
         self._sharded = any(hasattr(tensor, "placements") for tensor in model.parameters())
 
-    def operators(self, paged_runner: Callable[[Operators], Runner] | None) -> Operators:
+    def recurrence(self) -> Recurrence | None:
+        """For a hybrid model whose layers have been intercepted: the kernels, if they pass."""
+        self._add(TritonRecurrence.summary, self._compare_recurrence)
+        return TritonRecurrence() if TritonRecurrence.summary in self._in_use else None
+
+    def operators(
+        self, paged_runner: Callable[[Operators], Runner] | None, recurrence: Recurrence | None
+    ) -> Operators:
         """With all the parts that pass. Without a paged runner, only modules are replaced."""
+        self._operators.recurrence = recurrence or self._operators.recurrence
         if not self._sharded:
             for part, forwards in _MODULES.items():
                 self._add(part, partial(self._replace, forwards))
         if paged_runner:
             self._add("Triton attention", self._use_triton_attention)
             if not self._sharded:
-                self._add("CUDA graphs", partial(self._use_graphs, paged_runner))
+                self._add("CUDA graphs", partial(self._use_graphs, paged_runner, recurrence))
             if self._operators.graphs:
                 self._add("adapters in graphs", partial(self._use_bank, self._operators.graphs))
         self._operators.summary = ", ".join(self._in_use) or "portable torch operators"
@@ -163,10 +175,36 @@ class CudaSelection:
                 backend.finish()
             self._require_close(results[0], results[1], f"its output for {heads} heads")
 
-    def _use_graphs(self, paged_runner: Callable[[Operators], Runner]) -> bool:
+    def _compare_recurrence(self) -> bool:
+        """Each kind of call that the model makes, on random inputs, over a few ragged steps."""
+        layers, device = _RecurrentLayers(), self._model.device
+        zero = torch.zeros((1, 1), dtype=torch.int64, device=device)
+        self._model(input_ids=zero, use_cache=False, step_recurrence=layers)
+        tuned, portable = TritonRecurrence(), Recurrence()
+        for recurrence in (tuned, portable):
+            recurrence.allocate(4)
+        # By span: its tokens, and the states that it goes from and to.
+        first = [(CONVOLUTION_ROWS + 1, EMPTY_STATE, 3), (1, EMPTY_STATE, 1)]
+        for step in (first, [(1, 1, 1), (2, 3, 2), (1, 3, 4)], [(1, 1, 1), (1, 2, 2)]):
+            spans = [
+                replace(Span.of([0] * count, range(count)), states=(source, target))
+                for count, source, target in step
+            ]
+            batch, generator = FlatBatch(spans, device), torch.Generator().manual_seed(len(step))
+            for recurrence in (tuned, portable):
+                recurrence.prepare(batch)
+            for name, call in layers.random_calls(batch.rows, generator):
+                self._require_close(call(tuned), call(portable), f"the output of {name}")
+        return True
+
+    def _use_graphs(
+        self, paged_runner: Callable[[Operators], Runner], recurrence: Recurrence | None
+    ) -> bool:
         operators = self._operators
         if not isinstance(operators.attention, attention.TritonAttention):
             raise _DiffersError("they need Triton attention")
+        if recurrence is not None and not isinstance(recurrence, TritonRecurrence):
+            raise _DiffersError("they need Triton recurrence")
         if any(hasattr(m, "_apply_gate") for m in self._model.modules()) and not (
             self._dtype == torch.bfloat16 and self._capability[0] in (9, 10)
         ):
@@ -174,7 +212,8 @@ class CudaSelection:
                 "torch's grouped product for experts waits for the GPU, except in bfloat16 on "
                 "compute capability 9 or 10"
             )
-        graphs = DecodeGraphs(self._model, operators.attention, self._sequences, self._context)
+        sizes = self._sequences, self._context
+        graphs = DecodeGraphs(self._model, operators.attention, recurrence, *sizes)
         try:
             self._compare_replays(paged_runner(operators), graphs)
         except Exception:
@@ -210,10 +249,10 @@ class CudaSelection:
         return True
 
     def _compare_replays(self, runner: Runner, graphs: DecodeGraphs) -> None:
-        """The first two steps are captured. The others are replayed, and begin a new split."""
+        """The first two steps capture graphs. The others reuse them, and begin a new split."""
         count = min(4, graphs.largest)
         length = max(1, min(attention.SPLIT - 2, self._context - _DECODE_STEPS))
-        runner.allocate(length + count * _DECODE_STEPS)
+        runner.allocate(length + count * _DECODE_STEPS, states=1 + 2 * count)
         prompt = Span.of(self._random_tokens(length), range(length))
         prompt.logits = 1
         runner.forward([prompt], [Context(())])
@@ -224,10 +263,13 @@ class CudaSelection:
             for row in range(count):
                 slots[row].append(length + step * count + row)
                 spans.append(Span.of([tokens.pop()], slots[row], row=row, start=length + step))
+                spans[-1].states = 2 + row if step else prompt.states[1], 2 + row
             spans = spans[::-1] if step % 2 else spans
+            # The step runs twice, so the first time must leave its recurrent states as they are.
+            aside = [replace(s, states=(s.states[0], s.states[1] + count)) for s in spans]
             self._operators.graphs = None
             with _no_waits():
-                expected = runner.forward(spans, contexts)
+                expected = runner.forward(aside, contexts)
             self._operators.graphs = graphs
             got = runner.forward(spans, contexts)
             if graphs.failure:
@@ -271,6 +313,43 @@ class _Layers(Attention):
         heads, shape = query.shape[1], LayerShape(key.shape[1], key.shape[2], value.shape[2])
         self.kinds[heads, shape, options.window, options.softcap, options.sinks is None] = options
         return value.new_zeros((*query.shape[:2], shape.value_size))
+
+
+class _RecurrentLayers(Recurrence):
+    """Learns which kinds of convolution and of scan the model has."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._convolutions: dict[object, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._scans: dict[object, ScanInputs] = {}
+
+    def convolve(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        self._convolutions[weight.shape, weight.dtype, bias is None] = weight, bias
+        return x
+
+    def scan(self, inputs: ScanInputs) -> torch.Tensor:
+        self._scans[inputs.key.shape, inputs.value.shape, inputs.beta is None] = inputs
+        return inputs.value.clone()
+
+    def random_calls(
+        self, rows: int, generator: torch.Generator
+    ) -> Iterator[tuple[str, Callable[[Recurrence], torch.Tensor]]]:
+        """One of each kind. A scan's inputs are positive, so that its sums do not cancel."""
+
+        def like(x: torch.Tensor, *shape: int) -> torch.Tensor:
+            return torch.rand(shape or (rows, *x.shape[1:]), generator=generator).to(x)
+
+        for weight, bias in self._convolutions.values():
+            x, factors = like(weight, rows, len(weight)) - 0.5, like(weight, *weight.shape)
+            offsets = None if bias is None else like(bias, len(bias))
+            yield "a convolution", methodcaller("convolve", x, factors, offsets)
+        for query, key, value, decay, beta in self._scans.values():
+            key = like(key) * key.shape[-1] ** -0.5
+            rate = None if beta is None else like(beta)
+            inputs = ScanInputs(like(query), key, like(value), like(decay), rate)
+            yield "a scan", methodcaller("scan", inputs)
 
 
 def _ragged_step(chunk: int) -> tuple[list[Span], list[int], int]:

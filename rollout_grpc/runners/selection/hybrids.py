@@ -23,15 +23,15 @@ _RECURRENT_LAYERS = {
 
 def is_supported_hybrid(model: PreTrainedModel) -> bool:
     """Each state in the model's own cache must belong to a call that we can take over."""
-    sharded = any(type(parameter.data) is not torch.Tensor for parameter in model.parameters())
-    if model.device.type != "cpu" or sharded:
+    sharded = any(hasattr(parameter, "placements") for parameter in model.parameters())
+    if model.device.type not in ("cpu", "cuda") or sharded:
         return False
     try:
         cache: Any = DynamicCache(config=model.config)
         kinds = {type(layer).__name__ for layer in cache.layers}
         if not kinds & _RECURRENT_LAYERS or kinds - _RECURRENT_LAYERS - PLAIN_LAYERS:
             return False
-        tokens, recurrence = torch.arange(3)[None], Recurrence()
+        tokens, recurrence = torch.arange(3, device=model.device)[None], Recurrence()
         model(input_ids=tokens, use_cache=True, **{str(cache_parameter(model)): cache})
         intercept_recurrent_layers(model)
         recurrence.allocate(1)

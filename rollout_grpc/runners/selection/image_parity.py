@@ -48,8 +48,9 @@ class ImageParityCheck:
         with vision.encoding_once(images, None):
             output = model(**{k: vision.moved(v) for k, v in inputs.items()}, use_cache=False)
         self._expected, self._dtype = output.logits[0, -_TAIL:], dtype_of(model)
-        self.flat_obstacle = _flat_obstacle(vision.decoder_inputs(images, None))
-        """Why an image is more to the language model than input embeddings, if it is."""
+        passed = vision.decoder_inputs(self._token_ids, self._placed, None)
+        self.flat_obstacle = _flat_obstacle(passed, moves_positions=vision.moves_positions)
+        """Why an image is more to the language model than embeddings and positions, if it is."""
 
     def passes(self, runner: Runner) -> bool:
         tokens, length = list(self._token_ids), len(self._token_ids)
@@ -68,13 +69,13 @@ class ImageParityCheck:
         return agree(torch.cat(logits), self._expected, self._dtype)
 
 
-def _flat_obstacle(given: dict[str, object]) -> str | None:
+def _flat_obstacle(given: dict[str, object], *, moves_positions: bool) -> str | None:
     embeddings, positions = given.pop("inputs_embeds", None), given.pop("position_ids", None)
-    if isinstance(positions, torch.Tensor) and positions.ndim > 2:
-        return "its images have rotary positions in several dimensions"
+    if (getattr(positions, "ndim", 0) != 3) if moves_positions else (positions is not None):
+        return "its images have positions of their own"
     if given.pop("attention_mask", None) is not None:
         return "its images have an attention mask of their own"
     others = [name for name, value in given.items() if isinstance(value, torch.Tensor | list)]
-    if embeddings is None or positions is not None or others:
+    if embeddings is None or others:
         return "its images reach the language model in more ways than as embeddings"
     return None

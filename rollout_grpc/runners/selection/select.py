@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
@@ -18,6 +19,7 @@ from rollout_grpc.ops.cpu.build import has_kernels
 from rollout_grpc.ops.cpu.operators import CpuOperators
 from rollout_grpc.ops.operators import Operators
 from rollout_grpc.ops.portable.operators import PortableOperators
+from rollout_grpc.ops.recurrence import Recurrence
 from rollout_grpc.runners.hf_cache.batches import Batching
 from rollout_grpc.runners.hf_cache.runner import CacheSupport, HFCacheRunner
 from rollout_grpc.runners.interface import Runner
@@ -27,6 +29,9 @@ from rollout_grpc.runners.selection.image_parity import ImageParityCheck
 from rollout_grpc.runners.selection.parity import NotCausalError, ParityCheck
 from rollout_grpc.runners.selection.probes import flat_obstacle, reads_cache_length
 from rollout_grpc.runners.selection.upcast import upcast
+
+if TYPE_CHECKING:
+    from rollout_grpc.runners.selection.cuda import CudaSelection
 
 _log = logging.getLogger(__name__)
 
@@ -99,6 +104,8 @@ class _Selection:
         self._vision: Vision | None = None
         self._image_parity: ImageParityCheck | None = None
         self._image_refusal = ""
+        self._recurrence: Recurrence | None = None
+        """For a hybrid model on a GPU."""
         if images:
             try:
                 self._vision = Vision(model, images)
@@ -120,10 +127,18 @@ class _Selection:
             if not forced:
                 return self._native(self._image_parity.flat_obstacle)
             self._refuse_images(f"{self._image_parity.flat_obstacle}, so they need --runner native")
-        if not obstacle and (runner := self._flat(hybrid)):
-            fits = _HYBRID_FITS if hybrid else _FLAT_FITS
-            return self._selected(runner, FLAT, "--runner asks for it" if forced else fits)
-        obstacle = obstacle or f"{_FLAT_DIFFERS} ({self._parity.failure})"
+        if not obstacle:
+            own = self._model.config.get_text_config(decoder=True)._attn_implementation
+            operators, runner = self._flat(hybrid, needs_kernel=hybrid and not forced)
+            if not runner:
+                obstacle = f"{_FLAT_DIFFERS} ({self._parity.failure})"
+            elif forced or self._places_images(runner):
+                fits = _HYBRID_FITS if hybrid else _FLAT_FITS
+                return self._selected(runner, FLAT, "--runner asks for it" if forced else fits)
+            else:
+                obstacle = "a flat batch does not reproduce its logits for an image"
+            operators.uninstall()
+            use_attention(self._model, own)
         if forced:
             raise StartupError(
                 f"The flat runner cannot serve this model exactly: {obstacle}. Leave --runner out."
@@ -132,12 +147,12 @@ class _Selection:
 
     def _hybrid_obstacle(self, forced: bool) -> str | None:
         """The portable scan is for checking. It reads a prompt more slowly than the model's own."""
-        if not forced and (self._config.portable or not has_kernels(self._dtype)):
-            return "it has recurrent state, and the C kernel for that is not in use"
-        if self._dtype == torch.float32:
-            return None
+        if not self._has_recurrent_kernel() and not forced:
+            return "it has recurrent state, and the kernel for that is not in use"
         # A lost recurrent state can cost less than rounding to 16 bits does.
         model, (parity, precision) = self._model, self._precise_parity()
+        if parity is self._parity:
+            return None
         own = model.config.get_text_config(decoder=True)._attn_implementation
         parts = model, PortableOperators(model), self._recorder, None
         with precision():
@@ -147,16 +162,30 @@ class _Selection:
         use_attention(model, own)
         return None if exact else f"{_FLAT_DIFFERS} ({parity.failure})"
 
-    def _flat(self, hybrid: bool) -> Runner | None:
-        model = self._model
-        own = model.config.get_text_config(decoder=True)._attn_implementation
-        for operators in self._operators(paged=True):
-            if runner := self._parity.attempt(partial(self._paged_runner, operators, hybrid)):
-                return runner
-        use_attention(model, own)
-        return None
+    def _has_recurrent_kernel(self) -> bool:
+        if self._config.portable:
+            return False
+        if self._model.device.type == "cpu":
+            return has_kernels(self._dtype)
+        tuned = selection.recurrence() if (selection := self._cuda_selection()) else None
+        self._recurrence = tuned or Recurrence()
+        return tuned is not None
 
-    def _paged_runner(self, operators: Operators, hybrid: bool = False) -> Runner:
+    def _flat(self, hybrid: bool, *, needs_kernel: bool) -> tuple[Operators, Runner | None]:
+        """The operators that are now in the model, and their runner if it is exact."""
+        for operators in self._operators(paged=True):
+            if needs_kernel and not operators.recurrence.summary:
+                break
+            if runner := self._parity.attempt(partial(self._paged_runner, operators, hybrid)):
+                return operators, runner
+        return operators, None
+
+    def _places_images(self, runner: Runner) -> bool:
+        """Where the flat runner gets an image's positions wrong, the model's own cache may not."""
+        moved = self._vision and self._vision.moves_positions
+        return not (moved and self._image_parity) or self._image_parity.passes(runner)
+
+    def _paged_runner(self, operators: Operators, hybrid: bool) -> Runner:
         return PagedRunner(self._model, operators, self._recorder, self._vision, hybrid=hybrid)
 
     def _native(self, reason: str) -> SelectedRunner:
@@ -231,15 +260,20 @@ class _Selection:
         model, config = self._model, self._config
         if model.device.type == "cpu":
             return CpuOperators(model, deterministic=config.deterministic, paged=paged)
-        if model.device.type != "cuda":
+        if not (selection := self._cuda_selection()):
+            return None
+        runner = partial(self._paged_runner, hybrid=self._recurrence is not None)
+        return selection.operators(runner if paged else None, self._recurrence)
+
+    def _cuda_selection(self) -> "CudaSelection | None":
+        if self._model.device.type != "cuda":
             return None
         try:
             from rollout_grpc.runners.selection.cuda import CudaSelection
         except ImportError as error:  # Torch comes with Triton on Linux alone.
             _log.warning("Leaving out the tuned operators for CUDA: %s", error)
             return None
-        selection = CudaSelection(model, config.max_sequences, config.context)
-        return selection.operators(self._paged_runner if paged else None)
+        return CudaSelection(self._model, self._config.max_sequences, self._config.context)
 
     def _selected(self, runner: Runner, name: str, reason: str) -> SelectedRunner:
         if self._image_parity and not self._image_parity.passes(runner):
