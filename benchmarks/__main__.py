@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import models, report, weights
 from benchmarks.contenders.base import Setup
-from benchmarks.lineup import OURS, Entry, lineup
+from benchmarks.lineup import OURS, OUTSIDERS, Entry, lineup
 from benchmarks.race import Results, race
 from benchmarks.workloads import WORKLOADS
 
@@ -25,28 +25,32 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=_PARTS, default=_PARTS)
-    add("--against", nargs="+", choices=sorted(lineup("cpu", "any").keys() - {OURS}))
+    add("--against", nargs="+", choices=sorted({*lineup("cpu", {}), *OUTSIDERS} - {OURS}))
     add("--shape", choices=models.SHAPES, help="of a model to serve in place of SmolLM2-135M")
     add("--rounds", type=int, default=3)
     add("--device", default="cpu")
     add("--threads", type=int, default=torch.get_num_threads())
     add("--random-weights", action="store_true", help="download nothing")
-    add("--vllm-python", default=os.environ.get("VLLM_PYTHON"), help="its environment's Python")
+    for name in OUTSIDERS:
+        default = os.environ.get(f"{name.upper().replace('-', '_')}_PYTHON")
+        add(f"--{name}-python", dest=name, default=default, help="its environment's Python")
     add("--output", type=Path, default=Path("out/benchmark"), help="a folder for the results")
     add("--no-chart", action="store_true")
     arguments = parser.parse_args()
-    if "vllm" in (arguments.against or ()) and not arguments.vllm_python:
-        parser.error("--against vllm needs --vllm-python")
+    for name in arguments.against or ():
+        if name in OUTSIDERS and not getattr(arguments, name):
+            parser.error(f"--against {name} needs --{name}-python")
     return arguments
 
 
 def main() -> None:
     arguments = _arguments()
-    entries = lineup(arguments.device, arguments.vllm_python)
+    pythons = {name: python for name in OUTSIDERS if (python := getattr(arguments, name))}
+    entries = lineup(arguments.device, pythons)
     against = arguments.against or [name for name, entry in entries.items() if not entry.shape]
     entries = {name: entry for name, entry in entries.items() if name in (OURS, *against)}
-    if not arguments.vllm_python:
-        print("vLLM is left out: --vllm-python names no environment.")
+    for name in [] if arguments.against else OUTSIDERS.keys() - pythons.keys():
+        print(f"{OUTSIDERS[name][0]} is left out: --{name}-python names no environment.")
     output: Path = arguments.output
     output.mkdir(parents=True, exist_ok=True)
     results: Results = {}
@@ -79,14 +83,14 @@ def main() -> None:
     if results:
         (output / "results.json").write_text(json.dumps(results, default=asdict))
         texts.insert(0, report.tables(results, entries))
-    text = "\n\n".join(texts)
+    text = "\n\n".join([f"On {report.processor()}, {arguments.threads} threads.", *texts])
     (output / "report.md").write_text(text + "\n")
     print(f"\n{text}\n\nThis is also in {output}.")
     if not arguments.no_chart and any("generate" in row for row in results.values()):
         served = arguments.shape or "SmolLM2"
         title = f"{served} in float32 on {arguments.device}, {arguments.threads} threads"
         report.chart(results, entries, title, output / "speed.png")
-    if results and not report.largest_error(results) <= MAX_LOGPROB_ERROR:
+    if results and not report.largest_error(results, entries) <= MAX_LOGPROB_ERROR:
         sys.exit(f"A logprob differs from the plain forward pass by over {MAX_LOGPROB_ERROR}.")
 
 

@@ -1,12 +1,19 @@
 """Who takes part in which workload, and with which settings."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from benchmarks.models import SHAPES
 
 OURS = "rollout"
 _SAMPLING = ("group", "reason", "long", "turns", "single")
+OUTSIDERS = {
+    "vllm": ("vLLM", "vllm_peer:Vllm", (*_SAMPLING, "score")),
+    "openvino": ("OpenVINO GenAI", "openvino_peer:OpenVino", _SAMPLING),
+    "llama-cpp": ("llama.cpp", "llama_cpp_peer:LlamaCpp", _SAMPLING),
+}
+"""The peers that need an environment of their own."""
 _OURS_ALONE = ("group-truncated", "group-x10")
 
 
@@ -30,7 +37,8 @@ class Entry:
         return self.recipe.startswith("rollout:")
 
 
-def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
+def lineup(device: str, pythons: Mapping[str, str]) -> dict[str, Entry]:
+    """`pythons` has the interpreters of those `OUTSIDERS` that take part."""
     everything = (*_SAMPLING, "score", "group-large")
     batching = "32 256 8" if device == "cpu" else "256 8192 256"
     entries = {
@@ -54,10 +62,8 @@ def lineup(device: str, vllm_python: str | None) -> dict[str, Entry]:
         entries[shape] = Entry(
             f"the {shape} shape", "rollout:Rollout", ("group", "turns"), shape=shape
         )
-    if vllm_python:
-        entries["vllm"] = Entry(
-            "vLLM", "vllm_peer:Vllm", (*_SAMPLING, "score"), vllm_python, compiles=True
-        )
+    for name, python in pythons.items():
+        entries[name] = Entry(*OUTSIDERS[name], python, compiles=name == "vllm")
     if device == "cpu":
         entries["deterministic"] = Entry(
             "--deterministic", "rollout:Rollout --deterministic", ("group", "single")

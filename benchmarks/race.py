@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.contenders.base import Setup
 from benchmarks.contenders.transformers_peers import load
-from benchmarks.lineup import Entry
+from benchmarks.lineup import OUTSIDERS, Entry
 from benchmarks.models import random_adapter
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS, Completion, Job, warm_up
@@ -28,6 +28,8 @@ class Series:
     per_second: list[float] = field(default_factory=list)
     peak_bytes: list[int] = field(default_factory=list)
     logprob_errors: list[float] = field(default_factory=list)
+    reused: list[float] = field(default_factory=list)
+    """Of the prompt tokens that an earlier turn had computed, the share found in the cache."""
     same_alone: list[bool] = field(default_factory=list)
     """For some samples of the last round: whether, run alone, they gave the same bits."""
 
@@ -61,15 +63,16 @@ def race(
                     series.per_second.append(outcome.per_second)
                     series.peak_bytes.append(outcome.peak_bytes)
                     print(f"Round {number + 1}, {workload}, {name}: {outcome.per_second:.1f}/s")
-                    if not entries[name].is_ours:
+                    entry, completions = entries[name], outcome.completions
+                    if entry.exact and (entry.is_ours or name in OUTSIDERS):
+                        checked = random.Random(number).choices(completions, k=_CHECKED_PER_JOB)
+                        series.logprob_errors.append(_largest_error(setup_of(entry), checked))
+                    if not entry.is_ours:
                         continue
-                    checked = random.Random(number).choices(outcome.completions, k=_CHECKED_PER_JOB)
-                    if entries[name].exact:
-                        series.logprob_errors.append(
-                            _largest_error(setup_of(entries[name]), checked)
-                        )
+                    if len(job.turns) > 1:
+                        series.reused.append(_reused(completions, len(job.lengths)))
                     if workload == "group" and number == rounds - 1:
-                        series.same_alone = _same_alone(workers[name], job, outcome.completions)
+                        series.same_alone = _same_alone(workers[name], job, completions)
     return results
 
 
@@ -100,6 +103,12 @@ def _error(oracle: Any, completion: Completion) -> float:
     totals = torch.stack([row.logsumexp(0) for row in candidates or logits])
     expected = logits[range(count), completion.token_ids] - totals
     return float((expected - torch.tensor(completion.logprobs)).abs().nan_to_num(math.inf).max())
+
+
+def _reused(completions: list[Completion], conversations: int) -> float:
+    """A turn's last token has not been through the model."""
+    computed = sum(len(c.prompt) + len(c.token_ids) - 1 for c in completions[:-conversations])
+    return sum(c.cached_tokens for c in completions[conversations:]) / computed
 
 
 def _same_alone(worker: Worker, job: Job, in_batch: list[Completion]) -> list[bool]:

@@ -1,13 +1,18 @@
 """The results as Markdown tables, and as a chart."""
 
+import platform
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.lineup import OURS, Entry
+from torch.backends.cpu import get_cpu_capability
+
+from benchmarks.lineup import OURS, OUTSIDERS, Entry
 from benchmarks.race import Results, Series
 
-_PEERS = ("vllm", "batching", "generate")
+_PEERS = (*OUTSIDERS, "batching", "generate")
+_COLOURS = ("C0", "0.2", "0.35", "0.5", "0.65", "0.8")
 
 
 def tables(results: Results, entries: Mapping[str, Entry]) -> str:
@@ -35,13 +40,29 @@ def tables(results: Results, entries: Mapping[str, Entry]) -> str:
             ["Variant", "Tokens per second", "Over the default", "Same bits alone"],
             _variants(results, entries),
         ),
-        "Largest logprob error": f"{largest_error(results):.1e}",
+        "Largest logprob error": _table(["Engine", "Error"], _errors(results, entries)),
+        "Reusable prompt tokens that were reused": _table(
+            ["Engine", "Share"],
+            (
+                [entries[name].title, f"{min(series.reused):.1%}"]
+                for row in results.values()
+                for name, series in row.items()
+                if series.reused
+            ),
+        ),
     }
-    return "\n\n".join(f"{title}:\n\n{body}" for title, body in sections.items())
+    return "\n\n".join(f"{title}:\n\n{body}" for title, body in sections.items() if body)
 
 
-def largest_error(results: Results) -> float:
-    return max(e for row in results.values() for s in row.values() for e in s.logprob_errors)
+def largest_error(results: Results, entries: Mapping[str, Entry]) -> float:
+    ours = (s for row in results.values() for name, s in row.items() if entries[name].is_ours)
+    return max(error for series in ours for error in series.logprob_errors)
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", info.read_text()) if info.exists() else []
+    return f"{next(iter(names), platform.processor())} ({get_cpu_capability()})"
 
 
 def spread(values: Sequence[float]) -> str:
@@ -59,7 +80,7 @@ def chart(results: Results, entries: Mapping[str, Entry], title: str, path: Path
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(names)
-    for place, (name, colour) in enumerate(zip(names, ("C0", "0.35", "0.6", "0.8"), strict=False)):
+    for place, (name, colour) in enumerate(zip(names, _COLOURS, strict=False)):
         for column, row in enumerate(shown.values()):
             if name not in row:
                 continue
@@ -90,6 +111,14 @@ def _variants(results: Results, entries: Mapping[str, Entry]) -> Iterable[list[s
                 ]
 
 
+def _errors(results: Results, entries: Mapping[str, Entry]) -> Iterable[list[str]]:
+    for name, entry in entries.items():
+        if errors := [
+            e for row in results.values() if name in row for e in row[name].logprob_errors
+        ]:
+            yield [entry.title, f"{max(errors):.1e}"]
+
+
 def _ratios(first: Series, second: Series) -> list[float]:
     return [a / b for a, b in zip(first.per_second, second.per_second, strict=True)]
 
@@ -104,4 +133,4 @@ def _peak(series: Series) -> str:
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if lines[2:] else ""

@@ -40,6 +40,7 @@ class Completion:
     masks: list[Tokens] = field(default_factory=list)
     adapter: int | None = None
     """The seed of the random adapter that it was sampled through."""
+    cached_tokens: int = field(default=0, compare=False)
 
 
 class Engine(Protocol):
@@ -51,15 +52,16 @@ class Engine(Protocol):
 
 
 def play(job: Job, engine: Engine) -> tuple[float, list[Completion]]:
-    """The seconds that the whole job takes, and its last turn."""
+    """The seconds that the whole job takes, and the completions of turn after turn."""
     began = time.perf_counter()
     completions = engine.score(job.to_score) if job.to_score else []
     contexts: list[Tokens] = [[] for _ in job.lengths]
     for given in job.turns:
-        completions = engine.sample([a + b for a, b in zip(contexts, given, strict=True)], job)
-        contexts = [completion.prompt + completion.token_ids for completion in completions]
+        turn = engine.sample([a + b for a, b in zip(contexts, given, strict=True)], job)
+        contexts = [completion.prompt + completion.token_ids for completion in turn]
+        completions += turn
     seconds = time.perf_counter() - began
-    done = sum(len(completion.logprobs) for completion in completions) * max(1, len(job.turns))
+    done = sum(len(completion.logprobs) for completion in completions)
     if done != job.units:
         raise RuntimeError(f"The engine returned {done} logprobs, and the job has {job.units}.")
     return seconds, completions

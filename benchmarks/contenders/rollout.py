@@ -64,7 +64,8 @@ class Rollout(Contender):
                 **extras if job.truncated else {},
             )
             masks = list(map(list, sample.sampling_masks))
-            return Completion(prompt, list(sample.token_ids), list(sample.logprobs), masks, adapter)
+            drawn = list(sample.token_ids), list(sample.logprobs)
+            return Completion(prompt, *drawn, masks, adapter, sample.cached_prompt_tokens)
 
         return self._loop.run_until_complete(asyncio.gather(*(one(*p) for p in enumerate(prompts))))
 
