@@ -111,6 +111,11 @@ def _add_load_flags(add: _AddFlag) -> None:
     count("--max-sequences", help="the most sequences that run at once (default: %(default)s)")
     count("--max-step-tokens", help="the most in a forward pass (default: 512, or 8192 on a GPU)")
     count("--max-queued-sequences", help="the most that run or wait (default: %(default)s)")
+    add(
+        "--speculation",
+        choices=("on", "off"),
+        help="draft from the prompt and its samples (default: on)",
+    )
     switch("--in-place-updates", help="write updates straight into a model too large to stage")
 
 

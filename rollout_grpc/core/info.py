@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rollout_grpc.core.control import SleepLevel
+from rollout_grpc.core.pickling import loads_older_pickles
 from rollout_grpc.core.weights import DType
 
 FIRST_TOKEN_BOUNDS = tuple(2**power / 100 for power in range(15))
@@ -17,6 +18,7 @@ class AdapterInfo:
     size_bytes: int
 
 
+@loads_older_pickles
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Counters:
     """Totals since the server started. A prompt counts once per sample, at its first result."""
@@ -29,6 +31,9 @@ class Counters:
     preemptions: int = 0
     first_token_counts: tuple[int, ...] = (0,) * (len(FIRST_TOKEN_BOUNDS) + 1)
     first_token_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """Those of `drafted_tokens` that were then sampled, each of which saved its sample a step."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -27,6 +27,7 @@ from rollout_grpc.sampling.selection import select_sampler
 from rollout_grpc.scheduling.cache_manager import CacheManager
 from rollout_grpc.scheduling.hybrid_cache_manager import HybridCacheManager
 from rollout_grpc.scheduling.scheduler import Limits, Scheduler
+from rollout_grpc.speculation.estimates import StepCost
 from rollout_grpc.tokenization.tokenizer import TextCodec
 from rollout_grpc.weights.store import WeightStore
 
@@ -38,6 +39,8 @@ _MAX_CACHE_TOKENS = 1 << 21
 _UNSTATED_CONTEXT = 32_768
 # A GPU needs thousands of rows to be kept busy. On a CPU so many would hold up decoding.
 _GPU_STEP_TOKENS, _STEP_TOKENS = 8192, 512
+# A first guess at how many rows double the time of a decode step.
+_GPU_CHEAP_ROWS, _CHEAP_ROWS = 256, 12
 # What a step holds at its peak, generously: copies of its hidden states, and of its logits.
 _HIDDEN_COPIES, _LOGITS_COPIES = 24, 6
 
@@ -157,11 +160,12 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         selected.image_refusal or codec.image_refusal,
         selected.routing_refusal,
     )
+    cost, speculation = _speculation(options, can, scheduler.limits, on_gpu=on_gpu)
     description = (
         f"{served_dtype} on {device}, {torch.get_num_threads()} threads; "
         f"{selected.name} runner, since {selected.reason}; {can.summary}"
         f"{' (this path has not run on a GPU)' if on_gpu else ''}; "
-        f"context {context:,} tokens; cache up to {capacity:,} tokens "
+        f"speculation {speculation}; context {context:,} tokens; cache up to {capacity:,} tokens "
         f"({capacity * can.bytes_per_token / 1e9:.2f} GB)"
     )
     if on_gpu and not (utilization or options.kv_cache_tokens) and capacity < _MAX_CACHE_TOKENS:
@@ -170,7 +174,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
             "--gpu-memory-utilization 0.9"
         )
     return EngineParts(
-        Engine(runner, scheduler, sampler, overlap=hooks.overlap(device)),
+        Engine(runner, scheduler, sampler, cost, overlap=hooks.overlap(device)),
         admission,
         store,
         served_dtype,
@@ -213,6 +217,21 @@ def _room_on_gpu(device: torch.device, utilization: float, share: float, step_by
             f"and a step {step_bytes / 1e9:.1f} GB. Raise it, or lower --max-step-tokens."
         )
     return allowed - held - step_bytes
+
+
+def _speculation(
+    options: EngineOptions, can: Capabilities, limits: Limits, *, on_gpu: bool
+) -> tuple[StepCost | None, str]:
+    """What sizes the drafts, if there are to be any, and words for the start-up line."""
+    if options.speculation == "off":
+        return None, "off"
+    if can.bytes_per_sequence:
+        return None, "off, since a recurrent state cannot be cut back"
+    if not can.takes_drafts:
+        return None, "off, since this runner's cache cannot be cut back"
+    if limits.step_tokens == 1:
+        return None, "off, since a step holds one token"
+    return StepCost(_GPU_CHEAP_ROWS if on_gpu else _CHEAP_ROWS), "on"
 
 
 def _step_logits(options: EngineOptions) -> int:

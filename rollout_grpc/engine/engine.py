@@ -27,6 +27,7 @@ from rollout_grpc.runners.interface import Runner
 from rollout_grpc.sampling.sampler import Sampler
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.scheduling.sequence import NO_ROW
+from rollout_grpc.speculation.estimates import StepCost
 from rollout_grpc.weights.memory import empty_caches
 
 T = TypeVar("T")
@@ -41,13 +42,19 @@ class Engine:
     """
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler[Job], sampler: Sampler, *, overlap: bool
+        self,
+        runner: Runner,
+        scheduler: Scheduler[Job],
+        sampler: Sampler,
+        cost: StepCost | None,
+        *,
+        overlap: bool,
     ) -> None:
         self.scheduler = scheduler
         self.policies = Policies()
         self.weights_state = WeightsState.SERVED
         self._runner = runner
-        self._executor = Executor(runner, scheduler, self.policies, sampler, overlap=overlap)
+        self._executor = Executor(runner, scheduler, self.policies, sampler, cost, overlap=overlap)
         self._commands = Commands()
         self._changes = Changes(scheduler)
         self._has_cache = True

@@ -1,6 +1,7 @@
 """Launches steps and collects their results. It keeps a failure to the requests that cause it."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,6 +12,7 @@ import torch
 from rollout_grpc.core.errors import RolloutError, ServerError
 from rollout_grpc.engine.jobs import Job, SampleJob, ScoreJob
 from rollout_grpc.engine.policies import Policies
+from rollout_grpc.engine.speculator import Speculator
 from rollout_grpc.engine.stats import Stats
 from rollout_grpc.model.devices import marker, raise_if_gpu_lost
 from rollout_grpc.runners.interface import Runner
@@ -20,6 +22,7 @@ from rollout_grpc.sampling.scoring import ScoredTokens, Scoring
 from rollout_grpc.scheduling.plan import Span
 from rollout_grpc.scheduling.scheduler import Scheduler
 from rollout_grpc.scheduling.sequence import NO_ROW
+from rollout_grpc.speculation.estimates import StepCost
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +33,12 @@ class _Step:
 
     versions: dict[str, int]
     """By adapter, as they were at the launch."""
+    began: float
+    serial: bool
+    """No other step was in flight at its launch."""
+    decode_rows: int = 0
+    """Its rows, if it does nothing but decode."""
+    has_drafts: bool = False
     samplers: dict[SampleJob, Span] = field(default_factory=dict)
     scorers: dict[ScoreJob, Span] = field(default_factory=dict)
     sampling: QueuedSampling | None = None
@@ -42,6 +51,7 @@ class Executor:
 
     The order is then: launch the next forward pass, collect this step, launch the next sampling.
     So the device always has work, and yet a logits processor knows the token before its own.
+    A draft follows from a sample's last token, so a step with drafts overlaps with no other.
     """
 
     def __init__(
@@ -50,17 +60,25 @@ class Executor:
         scheduler: Scheduler[Job],
         policies: Policies,
         sampler: Sampler,
+        cost: StepCost | None,
         *,
         overlap: bool,
     ) -> None:
+        """It drafts only if it is given a `cost` to learn."""
         self._runner, self._scheduler, self._policies = runner, scheduler, policies
         self._sampler = sampler
         self._overlap = overlap and runner.capabilities.takes_future_tokens
+        self._speculator = cost and Speculator(scheduler, cost, overlap=self._overlap)
         self._in_flight: _Step | None = None
+        self._collected_at = 0.0
         self.stats = Stats()
 
     def step(self) -> bool:
         """Returns whether there was anything to launch or to collect."""
+        was_busy = self._in_flight is not None
+        if self._speculator and self._speculator.is_due():
+            self.collect()
+            self._speculator.propose()
         plan, earlier = self._scheduler.plan(), self._in_flight
         future_tokens = earlier.sampling.token_ids if earlier and earlier.sampling else None
         if plan and (error := self._launch(plan, future_tokens)):
@@ -69,9 +87,9 @@ class Executor:
                 self._launch_singly(plan, future_tokens)
             else:
                 self._restart(list(plan), error)
-        if not (plan and self._overlap):
+        if not (plan and self._overlap) or (self._in_flight and self._in_flight.has_drafts):
             self.collect()
-        return bool(plan or earlier)
+        return bool(plan) or was_busy
 
     def collect(self) -> None:
         """Waits for the step in flight, if there is one, and hands out its results."""
@@ -82,6 +100,10 @@ class Executor:
                 self._advance(step.samplers, step.sampling.read(), step.versions)
             if step.scoring:
                 self._advance(step.scorers, step.scoring.read(), step.versions)
+            began, self._collected_at = max(step.began, self._collected_at), time.perf_counter()
+            if self._speculator:
+                seconds = self._collected_at - began
+                self._speculator.observe(step.decode_rows, seconds, serial=step.serial)
 
     def abandon(self) -> None:
         """Forgets the step in flight. Its jobs must be failed."""
@@ -100,7 +122,8 @@ class Executor:
         self, plan: dict[Job, Span], future_tokens: torch.Tensor | None
     ) -> RolloutError | None:
         """Gives the failure, if there is one, less the traceback that holds the step's memory."""
-        step = _Step({name: policy.version for name, policy in self._policies.items()})
+        versions = {name: policy.version for name, policy in self._policies.items()}
+        step = _Step(versions, time.perf_counter(), serial=self._in_flight is None)
         others: dict[Job, Span] = {}
         for job, span in plan.items():
             if job.namespace:
@@ -119,6 +142,8 @@ class Executor:
             logits = self._runner.forward(spans, contexts, future_tokens)
         except Exception as error:
             return _as_rollout_error(error)
+        if len(step.samplers) == len(spans) and len(logits) == sum(len(s.token_ids) for s in spans):
+            step.decode_rows = len(logits)
         self.collect()
         try:
             self._launch_sampling(step, logits)
@@ -157,6 +182,7 @@ class Executor:
             settings = [job.settings for job in owners]
         else:
             settings = [each for job, s in samplers.items() for each in job.settings_by_row(s)]
+            step.has_drafts = True
             owners = [job for job, span in samplers.items() for _ in range(span.logits)]
             positions = [p + 1 for s in samplers.values() for p in range(s.stop - s.logits, s.stop)]
         if samplers:
@@ -185,6 +211,8 @@ class Executor:
             try:
                 taken = job.advance(span, results, first_row, versions[job.namespace])
                 positions += taken
+                if span.drafted:
+                    self.stats.count_draft(span.drafted, max(0, taken - 1))
                 if taken < span.logits or job.is_due or not job.started or job.restarted:
                     self._settle(job, span, taken, versions[job.namespace])
                     settled.append(job)
@@ -214,6 +242,8 @@ class Executor:
         if job.done:
             self.stats.count_end(job)
             self._scheduler.remove(job)
+            if self._speculator and isinstance(job, SampleJob):
+                self._speculator.remember(job)
         elif taken < span.logits and job.row != NO_ROW:
             self._scheduler.cache.cut(job, job.logits_from)
 

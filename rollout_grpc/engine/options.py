@@ -33,6 +33,8 @@ class EngineOptions:
     """A sequence's results are the same bits whatever else is in the batch."""
     runner: str | None = None
     """Either "flat" or "native"."""
+    speculation: str = "on"
+    """Or "off"."""
     trust_remote_code: bool = False
     max_queued_sequences: int = 8192
     """Running ones included. While there are so many, further requests are refused."""

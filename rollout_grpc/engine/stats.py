@@ -12,6 +12,7 @@ class Stats:
 
     def __init__(self) -> None:
         self._generated = self._scored = self._prompts = self._cached = self._finished = 0
+        self._drafted = self._accepted = 0
         self._first_token_counts = list(Counters().first_token_counts)
         self._first_token_seconds = 0.0
 
@@ -20,6 +21,10 @@ class Stats:
             self._scored += positions
         else:
             self._generated += positions
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self._drafted += drafted
+        self._accepted += accepted
 
     def count_start(self, job: Job) -> None:
         self._prompts += job.prompt_tokens
@@ -42,4 +47,6 @@ class Stats:
             preemptions=preemptions,
             first_token_counts=tuple(self._first_token_counts),
             first_token_seconds=self._first_token_seconds,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
         )

@@ -32,6 +32,9 @@ class Attention(ABC):
 class AttentionBackend(Attention):
     """Attention over the KV cache. It lives as long as the engine."""
 
+    decodes_drafts = False
+    """It is fastest if each drafted token is a span of its own, as if it were being decoded."""
+
     def prepare(self, batch: FlatBatch, cache: KVCache) -> None:
         """Begins a step, whose slots are in the table."""
         self.batch = batch

@@ -45,6 +45,8 @@ class Capabilities:
     """A running sequence that sits out a step costs a copy of its cache."""
     takes_future_tokens: bool
     """A span may name a token that is still on the device."""
+    takes_drafts: bool = False
+    """A span may end in drafted tokens, and the sequence may then be cut back."""
     batch_invariant: bool
     """A token's logits are the same bits in every batch, with or without an adapter."""
 

@@ -41,10 +41,29 @@ class Span:
     prefix: Prefix = NO_PREFIX
     states: tuple[int, int] = (EMPTY_STATE, EMPTY_STATE)
     """For a recurrent model: the state that it starts from, and the one that it ends in."""
+    drafted: int = 0
+    """How many of the last tokens are guesses. They follow one token that is known."""
 
     @property
     def stop(self) -> int:
         return self.start + len(self.token_ids)
+
+    def without_drafts(self) -> list[Span]:
+        """The same work, with a span for each drafted token."""
+        if not self.drafted:
+            return [self]
+        return [
+            Span(
+                self.row,
+                self.start + i,
+                self.token_ids[i : i + 1],
+                self.slots[i : i + 1],
+                1,
+                1,
+                self.prefix,
+            )
+            for i in range(1 + self.drafted)
+        ]
 
     @classmethod
     def of(

@@ -303,7 +303,12 @@ class Scheduler(Generic[S]):
         sequence.draft = []
         budget.add(-count, -count)
         return replace(
-            span, token_ids=tokens, slots=span.slots + slots, writes=1 + count, logits=1 + count
+            span,
+            token_ids=tokens,
+            slots=span.slots + slots,
+            writes=1 + count,
+            logits=1 + count,
+            drafted=count,
         )
 
 

@@ -27,6 +27,8 @@ _LOAD: _Table = {
     "prompt_tokens_total": ("counters.prompt_tokens", "Prompt tokens, once for each sample."),
     "cached_prompt_tokens_total": ("counters.cached_prompt_tokens", "Prompt tokens found cached."),
     "preemptions_total": ("counters.preemptions", "Times a sequence lost its place in the cache."),
+    "drafted_tokens_total": ("counters.drafted_tokens", "Guessed tokens run through the model."),
+    "accepted_tokens_total": ("counters.accepted_tokens", "Drafted tokens that were then sampled."),
 }
 _SERVER: _Table = {
     **_LOAD,

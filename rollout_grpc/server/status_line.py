@@ -58,6 +58,8 @@ def describe(info: ServerInfo, before: Counters, seconds: float) -> str:
         parts.append(f"{scored / seconds:,.1f} scored/s")
     if prompts := since("prompt_tokens"):
         parts.append(f"prefix hits {since('cached_prompt_tokens') / prompts:.0%}")
+    if drafted := since("drafted_tokens"):
+        parts.append(f"drafts accepted {since('accepted_tokens') / drafted:.0%}")
     if preemptions := since("preemptions"):
         parts.append(f"{preemptions:,} preempted")
     if info.replicas:

@@ -1721,6 +1721,8 @@ class Counters(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     generated_tokens: _builtins.int
     scored_positions: _builtins.int
     prompt_tokens: _builtins.int
@@ -1732,6 +1734,10 @@ class Counters(_message.Message):
     """Sequences that gave up their cache because it was full."""
     first_token_seconds: _builtins.float
     """The sum of those waits."""
+    drafted_tokens: _builtins.int
+    """Guesses at next tokens that were run through the model."""
+    accepted_tokens: _builtins.int
+    """Those of `drafted_tokens` that were then sampled, each of which saved its sample a step."""
     @_builtins.property
     def first_token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Samples by the wait for their first token. Entry i counts the waits of up to 2^i / 100 seconds
@@ -1749,10 +1755,12 @@ class Counters(_message.Message):
         preemptions: _builtins.int = ...,
         first_token_counts: _abc.Iterable[_builtins.int] | None = ...,
         first_token_seconds: _builtins.float = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "finished_samples", b"finished_samples", "first_token_counts", b"first_token_counts", "first_token_seconds", b"first_token_seconds", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "scored_positions", b"scored_positions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_prompt_tokens", b"cached_prompt_tokens", "drafted_tokens", b"drafted_tokens", "finished_samples", b"finished_samples", "first_token_counts", b"first_token_counts", "first_token_seconds", b"first_token_seconds", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "scored_positions", b"scored_positions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

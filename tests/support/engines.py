@@ -51,6 +51,7 @@ class Reader:
 class SteppedEngine:
     def __init__(self, folder, overlap=False, **options):
         defaults = {"dtype": DType.FLOAT32, "kv_cache_tokens": 4096, "threads": 1}
+        defaults["speculation"] = "off"  # It would make the number of steps depend on the clock.
         self.lines = []
         with torch.no_grad():
             options = EngineOptions(model=str(folder), **defaults | options)

@@ -50,6 +50,8 @@ def overview(
             f"{counters.scored_positions:,} scored",
         ),
     ]
+    if drafted := counters.drafted_tokens:
+        rows.append(("Drafted tokens", f"{drafted:,}, with {counters.accepted_tokens:,} accepted"))
     if updates.count:
         each = (
             f"{filesize.decimal(updates.bytes_received // updates.count)} in "

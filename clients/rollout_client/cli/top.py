@@ -27,6 +27,8 @@ class Rates:
     cached_prompt_share: float | None
     first_token_seconds: float | None
     replica_tokens_per_second: dict[int, float]
+    drafted_tokens_per_second: float
+    accepted_tokens_per_second: float
 
 
 def rates_between(old: ServerInfo, new: ServerInfo, seconds: float) -> Rates:
@@ -47,6 +49,8 @@ def rates_between(old: ServerInfo, new: ServerInfo, seconds: float) -> Rates:
             r.index: max(0, r.counters.generated_tokens - before.get(r.index, 0)) / seconds
             for r in new.replicas
         },
+        grown("drafted_tokens") / seconds,
+        grown("accepted_tokens") / seconds,
     )
 
 
@@ -82,9 +86,11 @@ def _views(client: RolloutClient, arguments: Namespace) -> Iterator[tuple[object
 def _view(address: str, served: ServerInfo, rates: Rates) -> RenderableType:
     share, wait = rates.cached_prompt_share, rates.first_token_seconds
     cached = "" if share is None else f", {share:.0%} from the cache"
+    drafted, accepted = rates.drafted_tokens_per_second, rates.accepted_tokens_per_second
     rows = [
         ("Server", f"{served.model} at {address}"),
         ("Sampling", f"{rates.generated_tokens_per_second:,.0f} tokens/s"),
+        ("Speculation", f"{drafted:,.0f} tokens/s drafted, {accepted:,.0f} accepted"),
         ("Prompts", f"{rates.prompt_tokens_per_second:,.0f} tokens/s{cached}"),
         ("Scoring", f"{rates.scored_positions_per_second:,.0f} positions/s"),
         ("First token", "-" if wait is None else f"after {wait * 1000:,.0f} ms on average"),

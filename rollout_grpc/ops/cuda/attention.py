@@ -74,6 +74,8 @@ class Decodes(NamedTuple):
 
 
 class TritonAttention(AttentionBackend):
+    decodes_drafts = True
+
     def __init__(self, capability: tuple[int, int]) -> None:
         # These cards multiply straight from shared memory, which leaves registers for more keys.
         self._prefill_keys = 64 if capability[0] in (9, 10) else 32

@@ -47,6 +47,7 @@ class PagedRunner:
             shares_prefixes=True,
             chunked_prefill=True,
             takes_future_tokens=True,
+            takes_drafts=not hybrid,
             batch_invariant=operators.batch_invariant,
         )
         self.allocate(1)
@@ -69,7 +70,13 @@ class PagedRunner:
         contexts: Sequence[Context],
         future_tokens: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        batch, operators = FlatBatch(spans, self._device), self._operators
+        operators = self._operators
+        if operators.attention.decodes_drafts and any(span.drafted for span in spans):
+            contexts = [
+                c for s, c in zip(spans, contexts, strict=True) for _ in range(1 + s.drafted)
+            ]
+            spans = [part for span in spans for part in span.without_drafts()]
+        batch = FlatBatch(spans, self._device)
         special = [c for c in contexts if c.lora or c.images or c.routing]
         loras = dict.fromkeys(context.lora for context in special if context.lora)
         routed = any(context.routing for context in special)
