@@ -49,6 +49,9 @@ def lineup(device: str, pythons: Mapping[str, str]) -> dict[str, Entry]:
             "continuous batching", f"transformers_peers:ContinuousBatching {batching}", _SAMPLING
         ),
         "native": Entry("--runner native", "rollout:Rollout --runner=native", ("group",)),
+        "no-speculation": Entry(
+            "--speculation off", "rollout:Rollout --speculation=off", (*_SAMPLING, "score")
+        ),
         "adapter": Entry("one adapter", "rollout:WithAdapters 1", ("group",)),
         "adapters": Entry("four adapters", "rollout:WithAdapters 4", ("group",)),
         "bfloat16": Entry(

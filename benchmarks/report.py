@@ -33,15 +33,15 @@ def tables(results: Results, entries: Mapping[str, Entry]) -> str:
         for workload, row in results.items()
     ]
     sections = {
-        "Tokens per second": _table(["Workload", *titles], speeds),
-        "Our speed over theirs, round by round": _table(["Workload", *titles[1:]], ratios),
-        "Peak memory in GB": _table(["Workload", *titles[: len(engines)]], memory),
-        "Variants": _table(
+        "Tokens per second": table(["Workload", *titles], speeds),
+        "Our speed over theirs, round by round": table(["Workload", *titles[1:]], ratios),
+        "Peak memory in GB": table(["Workload", *titles[: len(engines)]], memory),
+        "Variants": table(
             ["Variant", "Tokens per second", "Over the default", "Same bits alone"],
             _variants(results, entries),
         ),
-        "Largest logprob error": _table(["Engine", "Error"], _errors(results, entries)),
-        "Reusable prompt tokens that were reused": _table(
+        "Largest logprob error": table(["Engine", "Error"], _errors(results, entries)),
+        "Reusable prompt tokens that were reused": table(
             ["Engine", "Share"],
             (
                 [entries[name].title, f"{min(series.reused):.1%}"]
@@ -131,6 +131,6 @@ def _peak(series: Series) -> str:
     return f"{max(series.peak_bytes) / 1e9:.2f}"
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if lines[2:] else ""

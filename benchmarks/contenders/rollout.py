@@ -17,6 +17,28 @@ CACHE_TOKENS = 16_384
 _GROUP_SIZE = 8
 
 
+def start_server(
+    setup: Setup, *flags: str, source: Path | None = None
+) -> tuple[subprocess.Popen[str], str]:
+    """Its process, which ends when its input is closed, and its address."""
+    options = {
+        "model": setup.model,
+        "device": setup.device,
+        "threads": setup.threads,
+        "dtype": "float32",
+        "kv-cache-tokens": CACHE_TOKENS,
+        "port": 0,
+    }
+    command = [sys.executable, "-m", "rollout_grpc.serve", "--exit-with-stdin"]
+    command += [*(f"--{name}={value}" for name, value in options.items()), *flags]
+    server = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=source
+    )
+    assert server.stdout is not None
+    line = next(line for line in server.stdout if line.startswith("Listening on "))
+    return server, line.split()[-1]
+
+
 class Rollout(Contender):
     source: Path | None = None
     """The folder that the server is imported from."""
@@ -24,24 +46,10 @@ class Rollout(Contender):
     """How many take turns, a group of samples each."""
 
     def __init__(self, setup: Setup, *flags: str) -> None:
-        options = {
-            "model": setup.model,
-            "device": setup.device,
-            "threads": setup.threads,
-            "dtype": "float32",
-            "kv-cache-tokens": CACHE_TOKENS,
-            "port": 0,
-        }
-        command = [sys.executable, "-m", "rollout_grpc.serve", "--exit-with-stdin"]
-        command += [*(f"--{name}={value}" for name, value in options.items()), *flags]
-        self._server = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=self.source
-        )
-        assert self._server.stdout is not None
-        line = next(line for line in self._server.stdout if line.startswith("Listening on "))
+        self._server, address = start_server(setup, *flags, source=self.source)
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        self._client = AsyncRolloutClient(line.split()[-1], timeout=1800)
+        self._client = AsyncRolloutClient(address, timeout=1800)
 
     def process_id(self) -> int:
         return self._server.pid

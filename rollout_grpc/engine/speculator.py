@@ -19,7 +19,7 @@ from rollout_grpc.speculation.lookup import MAX_DRAFT, MAX_MATCH, Corpus, Eviden
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 16_384, 49_152
 _FORCED = Evidence(8 * MAX_MATCH, repeated=False, disputed=False)
 _LEAST_CHANCE, _LEAST_GAIN = 0.05, 1.02
-# In steps: what lookups may cost for each step beyond what they save, and the limits of the balance.
+# In steps: what lookups may cost in each beyond what they save, and the limits of that balance.
 _ALLOWANCE, _LEAST_BALANCE, _MOST_BALANCE = 0.01, -1.0, 5.0
 
 

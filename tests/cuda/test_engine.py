@@ -12,6 +12,7 @@ from rollout_grpc.ops.cuda import graphs
 from tests.engine.test_adapters import follows, load
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs, save_checkpoint, tiny_model, tiny_moe
+from tests.support.speculation import always_draft
 from tests.support.weights import lora_model
 
 pytestmark = pytest.mark.usefixtures("short_splits")
@@ -87,6 +88,23 @@ def test_groups_that_come_and_go_match_the_plain_forward_pass(engine, policy, ca
         oracle_logprobs(policy, PROMPT[50:51], PROMPT[51:]), abs=1e-4
     )
     assert captures
+
+
+def test_drafts_run_in_graphs_and_change_no_token(engine, policy, captures, tmp_path, monkeypatch):
+    always_draft(monkeypatch)
+    drafting = started(policy, tmp_path, speculation="on")
+    fields = {"max_tokens": 9, "top_k": 4, "repetition_penalty": 1.2, "return_raw_logprobs": True}
+    wanted = [engine.generate(PROMPT[:28], seed=seed, **fields) for seed in range(2)]
+    captures.clear()
+    for seed in (0, 0, 1):
+        call = drafting.generate(PROMPT[:28], seed=seed, **fields)
+        assert call.token_ids == wanted[seed].token_ids
+        right = oracle_logprobs(policy, call.prompt, call.token_ids)
+        assert call.raw_logprobs == pytest.approx(right, abs=1e-4)
+    counters = drafting.engine.counters
+    assert 4 < counters.accepted_tokens < counters.drafted_tokens
+    assert captures
+    assert drafting.scheduler.cache.used == 0
 
 
 def test_a_decode_step_waits_once_and_its_operators_do_not_grow_with_its_context(engine, simulated):
