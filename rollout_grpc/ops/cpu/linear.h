@@ -12,6 +12,7 @@
 #define ROW_BLOCK_BYTES (256 << 10)  // Of x: it stays in L2 while the weights stream by.
 #define TASK_PANELS 4
 #define COPY_TILES 3                 // Up to so many wait for memory, and read `halves` if there are any.
+#define FEW_ROWS 4                   // Up to so many only wait for memory. With 16-bit weights, half as many.
 #define WIDENING_TILES (REGISTERS == 32 ? 4 : 12)  // From so many on, 16-bit weights are widened once for all.
 #define MAX_WIDENED_INPUTS 16384     // The widened weights lie on the stack.
 #define NEIGHBOURS 3                 // The other threads that one thread may help.
@@ -158,16 +159,16 @@ OUTLINE void any_tile(const Panel *panel, int64_t groups, int halved, const Vec 
     }
 }
 
-// `at` counts outputs from `out` on.
+// `at` counts outputs from `out` on. The columns are `apart` outputs apart.
 INLINE void store_tile(const Linear *layer, const Vec totals[][2], void *out, int64_t at, int64_t rows, int64_t first,
-                       const int columns, Mode mode) {
+                       const int columns, const int64_t apart, Mode mode) {
     const Element *bias = layer->bias;
     const int64_t outputs = layer->outputs;
     for (int64_t row = 0; row < rows; row++, at += outputs) {
         Element *target = (Element *)out + at;
         const float *sums = (const float *)totals[row / GROUP] + row % GROUP * 4;
         int j = 0;
-        if (columns == TILE_COLUMNS) {
+        if (columns == TILE_COLUMNS && apart == 1) {
             Quad quad;
             memcpy(&quad, sums, sizeof quad);
             if (bias) quad += load_quad(bias + first);
@@ -178,10 +179,10 @@ INLINE void store_tile(const Linear *layer, const Vec totals[][2], void *out, in
         }
         for (; j < MIN(columns, TILE_COLUMNS); j++) {
             float sum = sums[j / 4 * LANES + j % 4];
-            if (bias) sum += widen(bias[first + j]);
-            if (mode == ADD) sum += widen(target[j]);
-            if (mode == STORE_FLOATS) ((float *)out)[at + j] = sum;
-            else target[j] = narrow(sum);
+            if (bias) sum += widen(bias[first + j * apart]);
+            if (mode == ADD) sum += widen(target[j * apart]);
+            if (mode == STORE_FLOATS) ((float *)out)[at + j * apart] = sum;
+            else target[j * apart] = narrow(sum);
         }
     }
 }
@@ -190,12 +191,17 @@ INLINE void store_tile(const Linear *layer, const Vec totals[][2], void *out, in
 OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t top, int64_t rows, int64_t index,
                           Mode mode) {
     const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH), rest = inputs % DEPTH;
-    const int64_t first = index * TILE_COLUMNS, columns = MIN(TILE_COLUMNS, layer->outputs - first);
     int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
     const int copied = layer->halves && tiles <= COPY_TILES;
     const int64_t stored = copied ? sizeof(Half) : sizeof(Element), panel_bytes = TILE_COLUMNS * inputs * stored;
-    const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + index * panel_bytes;
-    Panel panel = {.inputs = inputs, .ahead = weights + panel_bytes, .stride = CEIL_DIV(panel_bytes, turns * tiles)};
+    // A core reads several distant runs of memory faster than one. So for a few rows each column
+    // comes from another part of the matrix, and fetching ahead is left to the processor.
+    const int spread = rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
+    const int64_t apart = spread ? CEIL_DIV(layer->outputs, TILE_COLUMNS) : 1, first = spread ? index : index * TILE_COLUMNS;
+    const int64_t columns = MIN(TILE_COLUMNS, spread ? CEIL_DIV(layer->outputs - first, apart) : layer->outputs - first);
+    const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + first * inputs * stored;
+    Panel panel = {.inputs = inputs, .ahead = weights};
+    if (!spread) panel.ahead += panel_bytes, panel.stride = CEIL_DIV(panel_bytes, turns * tiles);
 
     const int narrow = DEPTH * stored < (int64_t)sizeof(Quad);
     const int widens = narrow && tiles >= WIDENING_TILES && inputs <= MAX_WIDENED_INPUTS;
@@ -204,7 +210,7 @@ OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t 
     const int64_t size = widens ? (int64_t)sizeof(float) : stored;
     Quad tails[TILE_COLUMNS] = {0};
     for (int j = 0; j < TILE_COLUMNS; j++) {
-        panel.columns[j] = weights + MIN(j, columns - 1) * inputs * size;
+        panel.columns[j] = weights + MIN(j, columns - 1) * apart * inputs * size;
         if (rest) panel.tails[j] = memcpy(tails + j, panel.columns[j] + (inputs - rest) * size, rest * size);
     }
 
@@ -214,8 +220,8 @@ OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t 
         const int64_t at = top * layer->outputs + first;
         Vec totals[TILE_GROUPS][2];
         any_tile(&panel, groups, narrow && !widens, x, totals);
-        if (columns == TILE_COLUMNS) store_tile(layer, totals, out, at, height, first, TILE_COLUMNS, mode);
-        else store_tile(layer, totals, out, at, height, first, columns, mode);
+        if (columns == TILE_COLUMNS && !spread) store_tile(layer, totals, out, at, height, first, TILE_COLUMNS, 1, mode);
+        else store_tile(layer, totals, out, at, height, first, columns, apart, mode);
         x += groups * turns, top += height, rows -= height;
     }
 }
