@@ -70,7 +70,7 @@ class SampleJob(_Job):
 
     __slots__ = (
         "_output", "_plain", "_stop_token_ids", "_text", "arrived", "finish_reason", "outbox",
-        "prompt_tokens", "random_stream", "request", "settings",
+        "prompt_key", "prompt_tokens", "random_stream", "request", "settings",
     )  # fmt: skip
 
     def __init__(
@@ -95,6 +95,9 @@ class SampleJob(_Job):
         self.random_stream = random_stream(seed, sample.index)
         self.arrived = time.monotonic()
         self.prompt_tokens = len(prompt.token_ids)
+        images = tuple(self.cache_keys.values())
+        self.prompt_key = hash((prompt.token_ids, images, request.adapter))
+        """The same for the samples whose prompts the prefix cache would take for one."""
         self.finish_reason: FinishReason | None = None
         self.max_length, self._stop_token_ids = max_length, stop_token_ids
 
