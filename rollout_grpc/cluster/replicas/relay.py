@@ -31,7 +31,7 @@ class Chain:
 
     def __init__(self, links: list[Link], senders: int) -> None:
         self._links = sorted(links, key=lambda link: link.handshake.ip)
-        self._senders = senders
+        self.senders = senders
         self._relay: Relay | None = None
         self._asked: set[int] = set()
         self._direct: set[int] = set()
@@ -101,12 +101,12 @@ class Chain:
                 return None
         if not addresses:
             return None
-        window = max(_LEAST_WINDOW, math.ceil((len(addresses) + _SPARE_BATCHES) / self._senders))
+        window = max(_LEAST_WINDOW, math.ceil((len(addresses) + _SPARE_BATCHES) / self.senders))
         pem = certificate.pem if certificate else b""
         relay = Relay(tuple(addresses.values()), secrets.token_hex(32), pem, window)
         await asyncio.wait(
             [
-                link.call(Operations.open_relay, relay, position, self._senders)
+                link.call(Operations.open_relay, relay, position, self.senders)
                 for position, link in enumerate(addresses)
             ]
         )

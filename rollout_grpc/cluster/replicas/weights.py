@@ -60,7 +60,8 @@ class FleetWeights:
                 await fleet.wait_for_replica()
                 await held.enter_async_context(fleet.staging)
                 version = fleet.desired.next_version(manifest)
-                labelled = replace(manifest, policy_version=version, update_id="")
+                # The router joins the senders and remembers the commit, so replicas need neither.
+                labelled = replace(manifest, policy_version=version, update_id="", senders=1)
                 chain = Chain(fleet.ready, manifest.senders)
                 broadcast = await held.enter_async_context(BroadcastUpdate(fleet.ready, labelled))
                 log = self._commit_log
@@ -150,7 +151,7 @@ class _Update:
                 await self._flush()
                 return await self._chain.open(request.sender, certificate)
 
-        if request.sender >= (senders := self._manifest.senders):
+        if request.sender >= (senders := self._chain.senders):
             raise InvalidRequestError(f"sender must be below senders, {senders}.", "sender")
         # The router keeps an adapter's bytes, for replicas that start later.
         if self._manifest.adapter or not self._chain.suits(request):
