@@ -32,7 +32,7 @@ def read_side_files(
     config = json.loads((folder / "config.json").read_bytes())
     config.pop("transformers_weights", None)  # It names another file than model.safetensors.
     patterns = [*_PATTERNS, *(tokenizer.vocab_files_names.values() if tokenizer else ())]
-    if checkpoint.trust["trust_remote_code"]:
+    if checkpoint.options["trust_remote_code"]:
         patterns.append("*.py")
     paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
