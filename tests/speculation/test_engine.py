@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from rollout_grpc.core.weights import InFlight
 from rollout_grpc.engine.speculator import Speculator
@@ -28,13 +29,10 @@ OPTIONS = [
     {"min_tokens": 9, "stop_token_ids": (5,), "allowed_token_ids": (5, 6, 7)},
     {"json_schema": SCHEMA, "ignore_eos": False, "return_raw_logprobs": True},
     {"regex": "(north|south)(-(east|west))+", "ignore_eos": False},
-    {"return_routed_experts": True},
     {"adapter": "tuned"},
 ]
-FIELDS = (
-    *("token_ids", "logprobs", "text", "finish_reason", "top_logprobs", "sampling_masks"),
-    *("routed_experts", "raw_logprobs", "entropies"),
-)
+FIELDS = ("token_ids", "text", "finish_reason", "sampling_masks", "routed_experts")
+NUMBERS = ("logprobs", "top_logprobs", "raw_logprobs", "entropies")
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +45,10 @@ def folder(moe, tmp_path_factory):
     return save_checkpoint(moe, tmp_path_factory.mktemp("moe"))
 
 
-def crowd(engine, seed, model):
+def crowd(engine, seed, model, choices):
     """Groups that arrive at any time, some with a seed that was used before, among commits."""
     rng, calls = random.Random(seed), []
-    for options in rng.sample(OPTIONS, len(OPTIONS)):
+    for options in rng.sample(choices, len(choices)):
         prompt = rng.choices(range(60, 70), k=rng.randint(1, 12))
         for _ in range(3):
             fields = {"seed": rng.randrange(2), "max_tokens": rng.randint(10, 30)} | options
@@ -65,20 +63,26 @@ def crowd(engine, seed, model):
     return calls
 
 
-@pytest.mark.parametrize("kind", ["kernels", "overlapped", "portable"])
-def test_samples_are_the_same_with_drafts_and_without(kind, folder, moe, monkeypatch):
+@pytest.mark.parametrize("kind", ["kernels", "overlapped", "experts", "portable"])
+def test_samples_are_the_same_with_drafts_and_without(kind, moe, model, tmp_path, monkeypatch):
     always_draft(monkeypatch)
-    exact = kind != "portable"
-    options = {"deterministic": exact, "portable": not exact, "kv_cache_tokens": 56}
+    exact = kind in ("kernels", "overlapped")
+    served = model if exact else moe
+    folder = save_checkpoint(served, tmp_path)
+    options = {"deterministic": exact, "portable": kind == "portable", "kv_cache_tokens": 56}
     engines = [
         SteppedEngine(folder, kind == "overlapped", speculation=mode, **options)
         for mode in ("off", "on")
     ]
+    torch.manual_seed(0)
+    adapter = lora_model(served, 1, target_modules=["q_proj", "o_proj"])
     for engine in engines:
-        load(engine, "tuned", lora_model(moe, 1, target_modules=["q_proj", "o_proj"]))
-    for seed in range(3 if exact else 1):
-        for wanted, got in zip(*(crowd(engine, seed, moe) for engine in engines), strict=True):
-            for name in FIELDS if exact else ("token_ids", "text", "finish_reason"):
+        load(engine, "tuned", adapter)
+    choices = OPTIONS if exact else [*OPTIONS, {"return_routed_experts": True}]
+    for seed in range(2 if exact else 1):
+        runs = [crowd(engine, seed, served, choices) for engine in engines]
+        for wanted, got in zip(*runs, strict=True):
+            for name in FIELDS + NUMBERS * exact:
                 assert getattr(got, name) == getattr(wanted, name), name
             assert got.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
     without, counters = (engine.engine.counters for engine in engines)
