@@ -40,8 +40,9 @@ class PagedRunner:
         operators.recurrence.allocate(1)
         self._run(FlatBatch([Span.of([0], [0])], self._device), shapes, None)
         self._shapes = shapes.shapes
+        summaries = operators.summary, recurrence.summary if recurrence else ""
         self.capabilities = Capabilities(
-            summary="; ".join(filter(None, [operators.summary, recurrence and recurrence.summary])),
+            summary="; ".join(filter(None, summaries)),
             bytes_per_sequence=recurrence.bytes_per_state if recurrence else 0,
             bytes_per_token=kv_cache.bytes_per_token(self._shapes, self._dtype),
             shares_prefixes=True,
