@@ -25,6 +25,12 @@ from tests.support import forking
 from tests.support.ranks import running_ranks
 from tests.support.servers import running_server
 
+_ROUTES = {
+    "Shared memory": (True, ()),
+    "TCP": (False, ()),
+    "A relay of 2 replicas": (False, ("--replicas=2", "--portable")),
+}
+
 
 class Sent(NamedTuple):
     """By one rank. `extra_bytes` is its peak memory, less what it held before the call."""
@@ -36,7 +42,7 @@ class Sent(NamedTuple):
 
 def push(model: str, address: str, shared_memory: bool) -> Sent:
     """A rank's first push, so that no buffer is left from an earlier one. Every value changes."""
-    sharded = under_fsdp2(_changed(model, shared_memory))
+    sharded = under_fsdp2(_changed(model))
     sizes: list[int] = []
     gathers: list[None] = []
     write = _noting(BatchWriter.write, lambda _, data: sizes.append(len(data)))
@@ -65,23 +71,26 @@ def measure(model: str) -> str:
         "| Route | Rank | Its share of the bytes | Tensors gathered | Memory beyond its shard |"
     ]
     lines.append("|---|---|---|---|---|")
-    with running_server(model) as server, RolloutClient(server.address) as client:
-        for route, shared_memory in (("Shared memory", True), ("TCP", False)):
-            with running_ranks() as ranks:
-                results = ranks.run(push, model, server.address, shared_memory)
-            client.verify_weights(_changed(model, shared_memory))
-            lines += [
-                f"| {route} | {rank} | {sent.share:.1%} | {sent.gathered} | "
-                f"{sent.extra_bytes / 1e6:.0f} MB |"
-                for rank, sent in enumerate(results)
-            ]
+    for route, (shared_memory, flags) in _ROUTES.items():
+        with (
+            running_server(model, *flags) as server,
+            RolloutClient(server.address) as client,
+            running_ranks() as ranks,
+        ):
+            results = ranks.run(push, model, server.address, shared_memory)
+            client.verify_weights(_changed(model))
+        lines += [
+            f"| {route} | {rank} | {sent.share:.1%} | {sent.gathered} | "
+            f"{sent.extra_bytes / 1e6:.0f} MB |"
+            for rank, sent in enumerate(results)
+        ]
     return "\n".join(lines)
 
 
-def _changed(model: str, upwards: bool) -> torch.nn.Module:
+def _changed(model: str) -> torch.nn.Module:
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     for tensor in loaded.parameters():
-        tensor.data.add_(1e-3 if upwards else -1e-3)
+        tensor.data.add_(1e-3)
     return loaded
 
 

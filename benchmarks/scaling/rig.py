@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -114,12 +116,19 @@ def cpu_seconds(groups: Mapping[str, Sequence[psutil.Process]]) -> Iterator[dict
     """Afterwards, the dictionary holds what each group of processes has used in the block."""
 
     def read() -> dict[str, float]:
-        return {name: sum(sum(p.cpu_times()[:2]) for p in group) for name, group in groups.items()}
+        return {name: sum(map(_cpu_clock, group)) for name, group in groups.items()}
 
     used: dict[str, float] = {}
     before = read()
     yield used
     used.update({name: seconds - before[name] for name, seconds in read().items()})
+
+
+def _cpu_clock(process: psutil.Process) -> float:
+    """psutil counts in ticks of 10 ms, which is about all that an update costs a router."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
 
 
 class Table:

@@ -27,12 +27,13 @@ _MODES[pb.IN_FLIGHT_UNSPECIFIED] = InFlight.KEEP
 
 
 def spec_to_message(spec: TensorSpec) -> pb.TensorSpec:
+    part = spec.slice
     return pb.TensorSpec(
         name=spec.name,
         dtype=dtype_to_message(spec.dtype),
         shape=spec.shape,
         base_digest=spec.base_digest,
-        slice=spec.slice and pb.TensorSlice(offsets=spec.slice.offsets, sizes=spec.slice.sizes),
+        slice=pb.TensorSlice(offsets=part.offsets, sizes=part.sizes) if part else None,
     )
 
 

@@ -29,7 +29,7 @@ def load_message(
     )
     return pb.LoadWeightsRequest(
         path=text,
-        adapter=adapter,
+        adapter=adapter or "",
         policy_version=policy_version,
         partial=partial,
         in_flight=in_flight_to_message(manifest.in_flight),

@@ -93,7 +93,7 @@ class Senders:
             return [work()], None
         import torch.distributed as dist
 
-        own_error = None
+        own_error: Exception | None = None
         try:
             outcome = work()
         except RolloutError as error:

@@ -117,7 +117,7 @@ def put_bucket(bucket: Bucket) -> BucketRef:
 def _node_ip() -> str:
     import ray
 
-    return str(ray.util.get_node_ip_address())
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 class RayActor:

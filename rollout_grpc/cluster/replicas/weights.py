@@ -78,10 +78,9 @@ class FleetWeights:
             await asyncio.shield(ending)
 
     async def open_relay(self, request: RelayRequest) -> Relay | None:
-        update = self._open.get(request.update_id)
-        return update and await update.open_relay(
-            request, self._certificate if request.tls else None
-        )
+        if (update := self._open.get(request.update_id)) is None:
+            return None
+        return await update.open_relay(request, self._certificate if request.tls else None)
 
     async def describe(
         self,
