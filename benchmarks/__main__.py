@@ -86,7 +86,7 @@ def main() -> None:
     text = "\n\n".join([f"On {report.processor()}, {arguments.threads} threads.", *texts])
     (output / "report.md").write_text(text + "\n")
     print(f"\n{text}\n\nThis is also in {output}.")
-    if not arguments.no_chart and any("generate" in row for row in results.values()):
+    if not arguments.no_chart:
         served = arguments.shape or "SmolLM2"
         title = f"{served} in float32 on {arguments.device}, {arguments.threads} threads"
         report.chart(results, entries, title, output / "speed.png")

@@ -75,7 +75,9 @@ def spread(values: Sequence[float]) -> str:
 def chart(results: Results, entries: Mapping[str, Entry], title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # Only the chart needs it.
 
-    shown = {workload: row for workload, row in results.items() if "generate" in row}
+    shown = {workload: row for workload, row in results.items() if row.keys() & _PEERS}
+    if not shown:
+        return
     names = [name for name in (OURS, *_PEERS) if name in entries]
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
@@ -84,16 +86,16 @@ def chart(results: Results, entries: Mapping[str, Entry], title: str, path: Path
         for column, row in enumerate(shown.values()):
             if name not in row:
                 continue
-            ratios = _ratios(row[name], row["generate"])
+            ratios = _ratios(row[name], row[OURS])
             middle = statistics.median(ratios)
             x = column + (place + 0.5) * width - 0.4
             axes.bar(x, middle, width, color=colour, label="" if column else entries[name].title)
             axes.vlines(x, min(ratios), max(ratios), color="black", linewidth=0.8)
-            axes.text(x, max(ratios), f"{middle:.1f}", ha="center", va="bottom", fontsize=8)
+            axes.text(x, max(ratios), f"{middle:.2f}", ha="center", va="bottom", fontsize=6)
     axes.set_xticks(range(len(shown)), list(shown))
-    axes.set(title=title, ylabel="Speed, as a multiple of generate's")
+    axes.set(title=title, ylabel="Speed, as a share of rollout-grpc's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=len(names))
     figure.savefig(path, dpi=130)
 
 
