@@ -63,7 +63,7 @@ def way_of(parts):
     """The runner, and how the native one batches."""
     if parts.runner == "flat":
         return "flat"
-    return "native: " + parts.description.partition("; context")[0].rpartition("; ")[2]
+    return "native: " + parts.description.partition("; speculation")[0].rpartition("; ")[2]
 
 
 def tuned_parts(parts):

@@ -184,12 +184,13 @@ def test_an_adapter_shares_a_batch_but_no_state_with_the_base(family):
 
 
 def test_states_take_half_of_the_room_and_the_one_used_longest_ago_goes(family, monkeypatch):
+    """Each call saves two: one before its prompt's last token, and one at its end."""
     state = family.engine().engine._runner.capabilities.bytes_per_sequence
-    monkeypatch.setattr("rollout_grpc.engine.build.free_memory", lambda _: 4 * 2 * 9 * state)
+    monkeypatch.setattr("rollout_grpc.engine.build.free_memory", lambda _: 4 * 2 * 12 * state)
     engine, rng = family.engine(), random.Random(5)
-    assert "state of 6 sequences" in engine.lines[-2]
-    assert "keeps up to 3 recurrent states" in engine.lines[-1]
-    assert engine.engine._runner._operators.recurrence._pools[0].shape[0] == 1 + 9
+    assert "state of 8 sequences" in engine.lines[-2]
+    assert "keeps up to 4 recurrent states" in engine.lines[-1]
+    assert engine.engine._runner._operators.recurrence._pools[0].shape[0] == 1 + 12
     first, second, third = (tokens(rng, 20) for _ in range(3))
     prompts = [first, second, first, third, first, second]
     calls = [engine.generate(prompt, max_tokens=1) for prompt in prompts]
