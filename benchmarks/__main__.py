@@ -49,6 +49,8 @@ def main() -> None:
     entries = lineup(arguments.device, pythons)
     against = arguments.against or [name for name, entry in entries.items() if not entry.shape]
     entries = {name: entry for name, entry in entries.items() if name in (OURS, *against)}
+    if arguments.random_weights and entries.pop("schema", None):
+        print("The schema is left out: with --random-weights there is no tokenizer.")
     for name in [] if arguments.against else OUTSIDERS.keys() - pythons.keys():
         print(f"{OUTSIDERS[name][0]} is left out: --{name}-python names no environment.")
     output: Path = arguments.output

@@ -54,6 +54,7 @@ def lineup(device: str, pythons: Mapping[str, str]) -> dict[str, Entry]:
         ),
         "adapter": Entry("one adapter", "rollout:WithAdapters 1", ("group",)),
         "adapters": Entry("four adapters", "rollout:WithAdapters 4", ("group",)),
+        "schema": Entry("under a JSON schema", "rollout:UnderSchema", ("group",)),
         "bfloat16": Entry(
             "bfloat16", "rollout:Rollout --dtype=bfloat16", ("group", "single"), exact=False
         ),

@@ -1,21 +1,28 @@
 """Runs the contenders in turns on the same fresh jobs, and checks our logprobs."""
 
 import contextlib
+import json
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+from transformers import AutoTokenizer
 
 from benchmarks.contenders.base import Setup
 from benchmarks.contenders.transformers_peers import load
 from benchmarks.lineup import OUTSIDERS, Entry
 from benchmarks.models import random_adapter
 from benchmarks.worker import Worker
-from benchmarks.workloads import WORKLOADS, Completion, Job, warm_up
+from benchmarks.workloads import SCHEMA, WORKLOADS, Completion, Job, Tokens, warm_up
+from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.lora import adapted
+from rollout_grpc.tokenization.formats import format_grammar
 
 _CHECKED_PER_JOB = 2
 _COMPARED_ALONE = 3
@@ -87,11 +94,23 @@ def _warm_worker(entry: Entry, setup: Setup) -> Iterator[Worker]:
 def _largest_error(setup: Setup, completions: list[Completion]) -> float:
     oracle, errors = load(setup), []
     for completion in completions:
+        if completion.under_schema:
+            completion = replace(completion, masks=_schema_masks(setup, completion.token_ids))
         seeds = [] if completion.adapter is None else [completion.adapter]
         rows = {random_adapter(setup.model, seed): slice(None) for seed in seeds}
         with adapted(dict(oracle.named_modules()), rows):
             errors.append(_error(oracle.cpu() if rows else oracle, completion))
     return max(errors)
+
+
+def _schema_masks(setup: Setup, token_ids: Tokens) -> list[Tokens]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(setup.model)
+    source = format_grammar(SamplingParams(json_schema=json.dumps(SCHEMA))).source
+    matcher, masks = LLMatcher(from_tokenizer(tokenizer), source), []
+    for token in token_ids:
+        masks.append(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist())
+        matcher.consume_token(token)
+    return masks
 
 
 def _error(oracle: Any, completion: Completion) -> float:

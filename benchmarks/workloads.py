@@ -11,6 +11,19 @@ Tokens = list[int]
 TOKEN_RANGE = range(100, 30_000)
 SCORE_START, SCORE_K = 192, 20
 TRUNCATION: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
+_STEP = {"thought": {"type": "string"}, "kind": {"enum": ["guess", "check"]}}
+_STEP |= {"value": {"type": "number"}}
+# It is too long for any sample to reach its end.
+SCHEMA = {
+    "type": "array",
+    "minItems": 64,
+    "items": {
+        "type": "object",
+        "properties": _STEP,
+        "required": list(_STEP),
+        "additionalProperties": False,
+    },
+}
 
 
 @dataclass
@@ -41,6 +54,7 @@ class Completion:
     adapter: int | None = None
     """The seed of the random adapter that it was sampled through."""
     cached_tokens: int = field(default=0, compare=False)
+    under_schema: bool = False
 
 
 class Engine(Protocol):

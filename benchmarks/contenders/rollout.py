@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.contenders.base import Contender, Setup
 from benchmarks.models import random_adapter
 from benchmarks.released import released_tree
-from benchmarks.workloads import SCORE_K, SCORE_START, TRUNCATION, Completion, Job, Tokens
+from benchmarks.workloads import SCHEMA, SCORE_K, SCORE_START, TRUNCATION, Completion, Job, Tokens
 from rollout_client import AsyncRolloutClient, LoraWeights
 
 CACHE_TOKENS = 16_384
@@ -44,6 +44,7 @@ class Rollout(Contender):
     """The folder that the server is imported from."""
     adapters = 0
     """How many take turns, a group of samples each."""
+    under_schema = False
 
     def __init__(self, setup: Setup, *flags: str) -> None:
         self._server, address = start_server(setup, *flags, source=self.source)
@@ -63,6 +64,7 @@ class Rollout(Contender):
             seed = index + (job.first_seed or 0)
             adapter = seed // _GROUP_SIZE % self.adapters if self.adapters else None
             through: Any = {} if adapter is None else {"adapter": f"random-{adapter}"}
+            through |= {"json_schema": SCHEMA} if self.under_schema else {}
             (sample,) = await self._client.generate(
                 prompt,
                 max_tokens=job.lengths[index],
@@ -73,7 +75,8 @@ class Rollout(Contender):
             )
             masks = list(map(list, sample.sampling_masks))
             drawn = list(sample.token_ids), list(sample.logprobs)
-            return Completion(prompt, *drawn, masks, adapter, sample.cached_prompt_tokens)
+            cached = sample.cached_prompt_tokens
+            return Completion(prompt, *drawn, masks, adapter, cached, self.under_schema)
 
         return self._loop.run_until_complete(asyncio.gather(*(one(*p) for p in enumerate(prompts))))
 
@@ -102,6 +105,10 @@ class WithAdapters(Rollout):
             self._loop.run_until_complete(
                 self._client.push_weights(source, adapter=f"random-{seed}")
             )
+
+
+class UnderSchema(Rollout):
+    under_schema = True
 
 
 class WithoutCompiler(Rollout):
