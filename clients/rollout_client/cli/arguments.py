@@ -97,11 +97,25 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     count, real = partial(add, type=int, metavar="N"), partial(add, type=float, metavar="X")
     count("-n", "--n", default=1, help="the number of samples (default: 1)")
     count("--max-tokens", default=256, help="(default: %(default)s)")
+    count("--min-tokens", help="do not stop sooner")
     count("--seed", help="(default: random)")
     count("--top-k", help="sample from so many of the most likely tokens")
     real("--top-p", help="sample from the tokens that make up this probability")
     real("--min-p", help="sample from the tokens at least this likely, next to the best")
     real("--repetition-penalty", help="(default: 1)")
+    real("--presence-penalty", help="(default: 0)")
+    real("--frequency-penalty", help="(default: 0)")
+    shape = parser.add_mutually_exclusive_group().add_argument
+    shape("--json-schema", metavar="JSON", help="the completion follows this schema")
+    shape("--regex", metavar="PATTERN", help="the completion matches this")
+    shape(
+        "--choices",
+        action="append",
+        metavar="TEXT",
+        help="give it once for each choice",
+    )
+    add("--bad-words", action="append", metavar="TEXT", help="may be repeated")
+    add("--allowed-token-ids", type=_token_ids, metavar="IDS", help="mask all others")
     add("--stop", action="append", metavar="TEXT", help="may be repeated")
     add("--stop-token-ids", type=_token_ids, metavar="IDS", help="as in 5,6,7")
     add("--ignore-eos", action="store_true", help="do not stop at the end-of-sequence tokens")
