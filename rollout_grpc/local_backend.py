@@ -18,10 +18,10 @@ from rollout_grpc.core.files import FilePiece
 from rollout_grpc.core.generation import GenerateRequest, Sample
 from rollout_grpc.core.info import ServerInfo
 from rollout_grpc.core.scoring import ScoreRequest, Scores
-from rollout_grpc.core.sizes import BYTES_PER_TOKEN
+from rollout_grpc.core.sizes import BYTES_PER_TOKEN, RequestSize
 from rollout_grpc.engine.build import EngineParts, build_engine
 from rollout_grpc.engine.changes import WeightsState
-from rollout_grpc.engine.jobs import Job
+from rollout_grpc.engine.jobs import Job, SampleJob
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.engine.output_queue import OutputQueue, Pacer
 from rollout_grpc.engine.outputs import SampleOutput, ScoreOutput
@@ -52,6 +52,8 @@ class LocalBackend:
         self._engine, self._admission = parts.engine, parts.admission
         self._queue = QueueLimit(options.max_queued_sequences)
         self._pacer = Pacer()
+        self._arriving: dict[OutputQueue, GenerateRequest] = {}
+        """Calls whose jobs are still being made. An abort takes its calls out."""
         self._instance_id = secrets.token_hex(8)
         self.description = parts.description
         self.codec = parts.admission.codec
@@ -114,17 +116,14 @@ class LocalBackend:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sample, None]:
         outputs = OutputQueue(self._pacer if request.stream else None)
         with self._queue.holding(request) as size:
-            grammar = None
-            if compiling := self._admission.grammars.submit(request):
-                # Other calls may wait for it too, so it is not cancelled with this one.
-                grammar = await asyncio.shield(asyncio.wrap_future(compiling))
-            make_jobs = partial(self._admission.sample_jobs, request, outputs, grammar)
-            is_small = size.prompt_tokens and size.nbytes <= _INLINE_TOKENS * BYTES_PER_TOKEN
-            if request.characters or request.images or request.sampling.bad_words or not is_small:
-                jobs = await asyncio.to_thread(make_jobs)
-            else:
-                jobs = make_jobs()
-            with self._running(jobs, outputs):
+            self._arriving[outputs] = request
+            try:
+                jobs = await self._sample_jobs(request, size, outputs)
+            finally:
+                aborted = self._arriving.pop(outputs, None) is None
+            for job in jobs if aborted else ():
+                job.abort()
+            with self._running(() if aborted else jobs, outputs):
                 unfinished = len(jobs)
                 while unfinished:
                     output = await outputs.receive()
@@ -163,7 +162,9 @@ class LocalBackend:
         await asyncio.wrap_future(self._engine.pause(0))
 
     async def abort(self, request_id: str | None) -> int:
-        return await asyncio.wrap_future(self._engine.abort(request_id))
+        early = [call for call, r in self._arriving.items() if request_id in (None, r.request_id)]
+        samples = sum(len(r.resume) or r.n for r in map(self._arriving.pop, early))
+        return samples + await asyncio.wrap_future(self._engine.abort(request_id))
 
     async def sleep(self, level: SleepLevel) -> None:
         if level is SleepLevel.WEIGHTS:
@@ -187,6 +188,19 @@ class LocalBackend:
         self._engine.stop()
         await asyncio.to_thread(self._thread.join)
         await self.weights.close()
+
+    async def _sample_jobs(
+        self, request: GenerateRequest, size: RequestSize, outputs: OutputQueue
+    ) -> list[SampleJob]:
+        grammar = None
+        if compiling := self._admission.grammars.submit(request):
+            # Other calls may wait for it too, so it is not cancelled with this one.
+            grammar = await asyncio.shield(asyncio.wrap_future(compiling))
+        make_jobs = partial(self._admission.sample_jobs, request, outputs, grammar)
+        is_small = size.prompt_tokens and size.nbytes <= _INLINE_TOKENS * BYTES_PER_TOKEN
+        if request.characters or request.images or request.sampling.bad_words or not is_small:
+            return await asyncio.to_thread(make_jobs)
+        return make_jobs()
 
     @contextlib.contextmanager
     def _running(self, jobs: Sequence[Job], outputs: OutputQueue) -> Iterator[None]:

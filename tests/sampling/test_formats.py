@@ -165,16 +165,19 @@ def test_others_are_served_while_a_grammar_compiles_once_for_all_its_calls(
 
     async def calls(address):
         async with AsyncRolloutClient(address, timeout=60) as client:
-            waiting = [asyncio.create_task(client.generate([5], regex="yes")) for _ in range(3)]
+            named = (client.generate([5], regex="yes", request_id=name) for name in "abc")
+            waiting = [asyncio.create_task(next(named))]
             await asyncio.to_thread(begun.wait, 60)
+            assert await client.abort("a") == 1
+            waiting += map(asyncio.create_task, named)
             assert len((await client.generate([5], max_tokens=3, ignore_eos=True))[0].logprobs) == 3
-            waiting.pop(0).cancel()
+            waiting.pop().cancel()
             go.set()
-            return [group[0].text for group in await asyncio.gather(*waiting)]
+            return [(s.text, s.finish_reason) for (s,) in await asyncio.gather(*waiting)]
 
     monkeypatch.setattr(grammar, "format_grammar", slow)
     with RolloutServer(model_folder) as server:
-        assert asyncio.run(calls(server.address)) == ["yes", "yes"]
+        assert asyncio.run(calls(server.address)) == [("", "abort"), ("yes", "stop")]
         assert (server.client.generate([6], regex="yes")[0].text, compiled) == ("yes", ["yes"])
 
 
