@@ -91,13 +91,7 @@ class Admission:
                 seed=seed,
                 max_length=min(max_length, self.max_model_len),
                 stop_token_ids=stop_token_ids,
-                text=Detokenizer(
-                    vocabulary,
-                    params.stop,
-                    context,
-                    min_tokens=params.min_tokens,
-                    keep_stop=params.include_stop_str_in_output,
-                ),
+                text=Detokenizer.following(params, vocabulary, context),
                 processors=processors.of(
                     prompt.token_ids,
                     sample.token_ids,

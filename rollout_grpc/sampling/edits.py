@@ -87,8 +87,8 @@ class LogitEdits:
             words = np.empty((len(self.matchers), math.ceil(self.vocab_size / 32)), np.int32)
             numbered = [(matcher, at) for at, matcher in enumerate(self.matchers.values())]
             fill_next_token_bitmask_par(_mask_threads(), numbered, words)
-            for (row, matcher), mask in zip(self.matchers.items(), words, strict=True):
-                self.allow_matching(row, mask.view(np.uint8), matcher)
+            for (row, matcher), bits in zip(self.matchers.items(), words, strict=True):
+                self.allow_matching(row, bits.view(np.uint8), matcher)
         for row, mask in self.preferred.items():
             if row not in self.allowed or (mask := mask & self.allowed[row]).any():
                 self.allowed[row] = mask

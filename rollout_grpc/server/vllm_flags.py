@@ -31,7 +31,7 @@ _ONLY_VALUES = {
 }
 _ADVICE = {
     ("--logprobs-mode",): "logprobs are those of the distribution that was sampled from, and "
-    "return_raw_logprobs adds the model's own over gRPC",
+    "a request's return_raw_logprobs adds the model's own",
     ("--generation-config", "--override-generation-config", "--seed"): "set sampling options, and "
     "the seed, in each request",
     ("--model-impl", "--load-format"): "leave it out, since transformers loads and runs the model",
@@ -55,7 +55,8 @@ _ADVICE = {
     ("--guided-decoding-backend", "--structured-outputs-config"): "leave it out, since llguidance "
     "serves every format",
     ("--quantization", "-q", "--kv-cache-dtype"): "nothing is quantised here, so use --dtype",
-    ("--speculative-config",): "leave it out, since the server takes no draft model",
+    ("--speculative-config",): "leave it out, since the server drafts by itself, with no draft "
+    "model, unless you give --speculation off",
     ("--pipeline-parallel-size", "-pp", "--enable-expert-parallel"): "use --tensor-parallel",
     ("--distributed-executor-backend",): "use --replicas, with --ray-address for a cluster",
     ("--kv-cache-memory-bytes", "--num-gpu-blocks-override"): "use --kv-cache-tokens",

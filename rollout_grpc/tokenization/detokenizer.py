@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from rollout_grpc.core.generation import SamplingParams
 
 _INCOMPLETE = "\ufffd"
 _CHARACTER_TOKENS = 4
@@ -73,6 +75,13 @@ class Detokenizer:
         self._held = self._incomplete = ""
         self._hold = max(map(len, stop), default=1) - 1
         self._sent_before = 0
+
+    @classmethod
+    def following(cls, params: SamplingParams, vocabulary: Vocabulary, context: Context) -> Self:
+        keep_stop = params.include_stop_str_in_output
+        return cls(
+            vocabulary, params.stop, context, min_tokens=params.min_tokens, keep_stop=keep_stop
+        )
 
     def add(self, token: int) -> bool:
         """Returns whether a stop string has appeared. The text then ends before it, or with it."""

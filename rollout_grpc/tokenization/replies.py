@@ -60,7 +60,7 @@ class Replies:
             self._template,
             self._prompt,
             tools=self._tools,
-            stop=self._params.stop,
+            params=self._params,
             continues=self._continues,
         )
         if not piece.finish_reason:

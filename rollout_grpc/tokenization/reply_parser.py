@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import regex
 
-from rollout_grpc.core.generation import FinishReason, Sample
+from rollout_grpc.core.generation import FinishReason, Sample, SamplingParams
 from rollout_grpc.tokenization.argument_types import retyped
 from rollout_grpc.tokenization.chat_format import REASONING_FIELDS, TOOL_CALLS, Json, strict_json
 from rollout_grpc.tokenization.detokenizer import NO_CONTEXT, Detokenizer
@@ -52,13 +52,13 @@ class ReplyParser:
         prompt: tuple[int, ...],
         *,
         tools: list[Json],
-        stop: tuple[str, ...] = (),
+        params: SamplingParams,
         continues: bool = False,
     ) -> None:
         """With `continues`, the prompt ends inside the message."""
         self._tokenizer = cast(Any, codec.tokenizer)
-        self._template, self._tools, self._stop = template, tools, stop
-        self._text = _ControlText(codec, template, stop, prompt if continues else ())
+        self._template, self._tools, self._stop = template, tools, params.stop
+        self._text = _ControlText(codec, template, params, prompt if continues else ())
         prefix = self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
         regions = _regions_only(template)
         self._regions = self._tokenizer.get_response_parser(regions, prefix=prefix)
@@ -77,8 +77,9 @@ class ReplyParser:
 
     def delta(self, sample: Sample) -> ReplyDelta:
         delta, events = ReplyDelta(), []
-        for token in sample.token_ids:
-            if text := self._text.add(token):
+        stopped_at = len(sample.token_ids) if sample.finish_reason is FinishReason.STOP else 0
+        for count, token in enumerate(sample.token_ids, 1):
+            if text := self._text.add(token, stops=count == stopped_at):
                 events += self._regions.feed(text)
             if events:
                 self._reasons = _is_in_reasoning(events[-1])
@@ -173,30 +174,37 @@ class _ControlText:
     """
 
     def __init__(
-        self, codec: TextCodec, template: Json, stop: tuple[str, ...], context: tuple[int, ...]
+        self, codec: TextCodec, template: Json, params: SamplingParams, context: tuple[int, ...]
     ) -> None:
         self._controls, self._special = codec.control_tokens(template), codec.special_tokens
+        self._params, vocabulary = params, codec.vocabulary_for(params, frozenset())
         self._any_control = _any_of(list(self._controls.values()))
-        self._any_special = _any_of([t for at, t in self._controls.items() if at in self._special])
-        start = codec.vocabulary.context(context) if context else NO_CONTEXT
-        self._detokenizer = Detokenizer(codec.vocabulary, stop, start)
+        self._hidden = {at: t for at, t in self._controls.items() if not vocabulary.has_text(at)}
+        self._any_hidden = _any_of(list(self._hidden.values()))
+        start = vocabulary.context(context) if context else NO_CONTEXT
+        self._detokenizer = Detokenizer.following(params, vocabulary, start)
         # The first holds back what may begin a stop string, so it cannot say where a token is.
-        self._measure = Detokenizer(codec.vocabulary, (), start) if stop else None
+        self._measure = Detokenizer(vocabulary, (), start) if params.stop else None
         self._length = 0
         self._marks: deque[tuple[int, int, str]] = deque()
         """Where each control token begins and ends in the sample's text."""
         self._pending, self._pending_start = "", 0
 
-    def add(self, token: int) -> str:
-        self._detokenizer.add(token)
-        text = self._detokenizer.take(last=False)
-        self._pending += text
-        if self._measure:
-            self._measure.add(token)
-            text = self._measure.take(last=False)
+    def add(self, token: int, *, stops: bool) -> str:
+        text, control = "", self._controls.get(token)
+        if not (stops and self._is_dropped_at_the_end(token)):
+            self._detokenizer.add(token)
+            text = self._detokenizer.take(last=False)
+            self._pending += text
+            if self._measure:
+                self._measure.add(token)
+                text = self._measure.take(last=False)
+        elif control and token not in self._hidden:
+            self._hidden[token] = control
+            self._any_hidden = _any_of(list(self._hidden.values()))
         self._length += len(text)
-        if control := self._controls.get(token):
-            if token in self._special:
+        if control:
+            if token in self._hidden:
                 self._marks.append((self._length, self._length, control))
             elif text.endswith(control):
                 self._marks.append((self._length - len(control), self._length, control))
@@ -208,7 +216,14 @@ class _ControlText:
 
     def visible(self, text: str) -> str:
         """As it stands in the sample's text."""
-        return str(self._any_special.sub("", text)).replace(_ESCAPE, "")
+        return str(self._any_hidden.sub("", text)).replace(_ESCAPE, "")
+
+    def _is_dropped_at_the_end(self, token: int) -> bool:
+        """A special token that is a stop token, and no part of a longer stop string."""
+        params, text = self._params, self._special.get(token)
+        if text is None or params.include_stop_str_in_output:
+            return False
+        return not any(text in stop and text != stop for stop in params.stop)
 
     def _release(self, *, last: bool) -> str:
         released = ""

@@ -30,13 +30,15 @@ _PLAIN_FIELDS = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"messages",
 
 def sampling_to_message(params: SamplingParams) -> pb.SamplingParams:
     fields: dict[str, Any] = {name: getattr(params, name) for name in _SAMPLING_FIELDS}
-    return pb.SamplingParams(**fields | {"logit_bias": dict(params.logit_bias)})
+    fields["logit_bias"] = dict(params.logit_bias)
+    return pb.SamplingParams(**fields)
 
 
 def sampling_from_message(message: pb.SamplingParams) -> SamplingParams:
     check_lengths(message)
-    logit_bias = tuple(sorted(message.logit_bias.items()))
-    return SamplingParams(**_set_fields(message) | {"logit_bias": logit_bias})
+    fields = _set_fields(message)
+    fields["logit_bias"] = tuple(sorted(message.logit_bias.items()))
+    return SamplingParams(**fields)
 
 
 def generate_request_to_message(request: GenerateRequest) -> pb.GenerateRequest:

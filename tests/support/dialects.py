@@ -55,6 +55,7 @@ class Playback:
 def _in_small_pieces(piece):
     """How the engine cuts a stream depends on timing."""
     per_token = "token_ids", "logprobs", "policy_versions", "top_logprobs", "sampling_masks"
+    per_token += "raw_logprobs", "entropies"
     starts = range(0, len(piece.token_ids) or 1, 3)
     for at in starts:
         part = replace(piece, **{name: getattr(piece, name)[at : at + 3] for name in per_token})

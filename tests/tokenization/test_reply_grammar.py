@@ -89,7 +89,9 @@ class Reply:
             ids += tokens
             assert len(ids) < 3000
         template = codec.chat_format.response_template(with_tools=True)
-        parser = ReplyParser(codec, template, self.prompt, tools=self.tools)
+        parser = ReplyParser(
+            codec, template, self.prompt, tools=self.tools, params=SamplingParams()
+        )
         self.text = codec.tokenizer.decode(ids)
         return parser.delta(Sample(token_ids=tuple(ids), finish_reason=FinishReason.STOP))
 

@@ -9,7 +9,13 @@ from itertools import pairwise
 import pytest
 from tokenizers import AddedToken
 
-from rollout_grpc.core.generation import ChatMessage, FinishReason, GenerateRequest, Sample
+from rollout_grpc.core.generation import (
+    ChatMessage,
+    FinishReason,
+    GenerateRequest,
+    Sample,
+    SamplingParams,
+)
 from rollout_grpc.tokenization.detokenizer import Detokenizer
 from rollout_grpc.tokenization.reply_parser import ReplyParser, ToolCall
 from rollout_grpc.tokenization.tokenizer import TextCodec
@@ -70,7 +76,10 @@ def parse(codec, ids, *, cuts=(), stop=(), reason=FinishReason.STOP, chat=QUESTI
         ids = encode(codec, ids)
     prompt = codec.encode_chat(chat, tools=TOOLS, **options)
     template = codec.chat_format.response_template(with_tools=True)
-    parser = ReplyParser(codec, template, prompt, tools=TOOLS, stop=stop, continues=bool(options))
+    params = SamplingParams(stop=stop)
+    parser = ReplyParser(
+        codec, template, prompt, tools=TOOLS, params=params, continues=bool(options)
+    )
     deltas = [
         parser.delta(Sample(token_ids=tuple(ids[a:b]), finish_reason=reason if b is None else None))
         for a, b in pairwise([0, *cuts, None])

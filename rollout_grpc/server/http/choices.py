@@ -12,6 +12,7 @@ from rollout_grpc.server.http import logprobs
 from rollout_grpc.server.http.events import EventStream, encode, event
 from rollout_grpc.server.http.generation import Generation, Piece, token_usage, whole
 from rollout_grpc.server.http.logprobs import Json
+from rollout_grpc.server.http.sampling import GroupSampling
 from rollout_grpc.server.http.schemas import StreamOptions
 from rollout_grpc.tokenization.token_text import TokenText, as_id
 
@@ -26,14 +27,14 @@ class Choices:
     """Shapes the pieces of one request."""
 
     def __init__(
-        self, token_text: TokenText, prompt_logprobs: int | None, *, with_ids: bool, as_ids: bool
+        self, token_text: TokenText, asked: GroupSampling, *, with_ids: bool, as_ids: bool
     ) -> None:
         self.token_text, self.name_of = token_text, as_id if as_ids else token_text.text
-        self._prompt_logprobs, self._with_ids = prompt_logprobs, with_ids
+        self._asked, self._with_ids = asked, with_ids
         self._begun: set[int] = set()
 
     def common(self, piece: Piece) -> Json:
-        sample = piece.sample
+        sample, asked = piece.sample, self._asked
         choice: Json = {
             "index": piece.choice,
             "finish_reason": sample.finish_reason,
@@ -44,10 +45,14 @@ class Choices:
             choice["token_ids"] = sample.token_ids
         if self._with_ids and sample.prompt_token_ids:
             choice["prompt_token_ids"] = sample.prompt_token_ids
-        if self._prompt_logprobs is not None and piece.choice not in self._begun:
+        if asked.return_raw_logprobs:
+            choice["raw_logprobs"] = sample.raw_logprobs
+        if asked.return_entropy:
+            choice["entropies"] = sample.entropies
+        if asked.prompt_logprobs is not None and piece.choice not in self._begun:
             self._begun.add(piece.choice)
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                piece.prompt, piece.scores, self._prompt_logprobs, self.name_of
+                piece.prompt, piece.scores, asked.prompt_logprobs, self.name_of
             )
         return choice
 

@@ -108,6 +108,8 @@ class Generation:
                 adapter=adapter,
                 min_policy_version=body.min_policy_version,
                 request_id=self.id,
+                return_raw_logprobs=sampling.return_raw_logprobs,
+                return_entropy=sampling.return_entropy,
                 **fields,
             )
             for prompt in prompts

@@ -157,6 +157,8 @@ class GroupSampling(Sampling):
     max_tokens: int | None = None
     prompt_logprobs: Count | None = None
     response_format: ResponseFormat = ResponseFormat()
+    return_raw_logprobs: bool = False
+    return_entropy: bool = False
 
     def formats(self) -> Formats:
         return super().formats() | self.response_format.formats()

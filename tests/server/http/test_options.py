@@ -42,6 +42,20 @@ def test_every_dialect_samples_as_grpc_does(served, tokenizer, path):
     assert (len(sample.text), "ab" in sample.text) == (12, False)
 
 
+def test_a_choice_has_the_models_own_logprobs_and_entropies_on_request(served):
+    options = {"seed": 1, "max_tokens": 9, "return_raw_logprobs": True, "return_entropy": True}
+    (sample,) = served.grpc.generate(QUESTION, regex="a+b", return_prompt_token_ids=True, **options)
+    prompt, options["guided_regex"] = sample.prompt_token_ids, "a+b"
+    for reply in (
+        served.post("/v1/chat/completions", messages=QUESTION, **options),
+        served.post("/v1/completions", prompt=prompt, **options),
+        served.post("/inference/v1/generate", token_ids=prompt, sampling_params=options),
+    ):
+        (choice,) = reply["choices"]
+        assert choice["raw_logprobs"] == pytest.approx(sample.raw_logprobs, abs=1e-4)
+        assert choice["entropies"] == pytest.approx(sample.entropies, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "content"),
     [
@@ -51,6 +65,7 @@ def test_every_dialect_samples_as_grpc_does(served, tokenizer, path):
         ({"stop": ",", "include_stop_str_in_output": True}, "a,"),
         ({"stop": "<|pad|>", "include_stop_str_in_output": True}, "a<|pad|>"),
         ({"stop": ",", "min_tokens": 4}, "a, b"),
+        ({"stop": "a<|pad|>", "skip_special_tokens": False}, ""),
     ],
 )
 def test_a_parsed_reply_keeps_what_the_plain_text_keeps(playback, options, content):

@@ -95,6 +95,8 @@ class Answer:
             min_policy_version=max(self._body.min_policy_version, request.min_policy_version),
             top_logprobs=max(asked.top_logprobs, request.top_logprobs),
             return_prompt_token_ids=wants_prompt or request.return_prompt_token_ids,
+            return_raw_logprobs=asked.return_raw_logprobs or request.return_raw_logprobs,
+            return_entropy=asked.return_entropy or request.return_entropy,
             stream=asked.stream,
         )
 

@@ -37,6 +37,8 @@ class ChatRequest:
     prompt_logprobs: int | None = None
     only_scores: bool = False
     return_prompt_token_ids: bool = False
+    return_raw_logprobs: bool = False
+    return_entropy: bool = False
     finds_reasoning: bool = True
     """Even without tools, and without a declared response template."""
     object_arguments: bool = False

@@ -48,6 +48,8 @@ def _translate(body: ChatCompletionRequest) -> ChatRequest:
         prompt_logprobs=body.prompt_logprobs,
         only_scores=only_scores,
         return_prompt_token_ids=body.return_token_ids,
+        return_raw_logprobs=body.return_raw_logprobs,
+        return_entropy=body.return_entropy,
         finds_reasoning=not body.include_reasoning,
         stream=body.stream,
     )
@@ -65,7 +67,7 @@ class _ChatChoices(Choices):
     def __init__(self, state: AppState, body: ChatCompletionRequest) -> None:
         super().__init__(
             state.token_text,
-            body.prompt_logprobs,
+            body,
             with_ids=body.return_token_ids,
             as_ids=body.return_tokens_as_token_ids,
         )

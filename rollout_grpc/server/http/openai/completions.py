@@ -58,7 +58,7 @@ class _TextChoices(Choices):
     def __init__(self, state: AppState, body: CompletionRequest, prompts: list[Any]) -> None:
         super().__init__(
             state.token_text,
-            body.prompt_logprobs,
+            body,
             with_ids=body.return_token_ids,
             as_ids=body.return_tokens_as_token_ids,
         )

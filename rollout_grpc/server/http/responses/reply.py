@@ -48,9 +48,9 @@ class ResponseWriter(BlockWriter):
             self._unsent += logprobs.for_chat(piece.sample, spelling.text, spelling)["content"]
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block, "in_progress") | (
-            {} if block.kind is Kind.CALL else {"content": []}
-        )
+        item = self._item(block, "in_progress")
+        if block.kind is not Kind.CALL:
+            item["content"] = []
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind is not Kind.CALL:
             yield self._event("content_part.added", part=self._part(block), **self._place(block))

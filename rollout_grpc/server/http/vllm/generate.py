@@ -33,7 +33,7 @@ async def generate_from_tokens(body: TokensRequest, state: State) -> Response:
         top_logprobs=params.logprobs or 0,
         return_sampling_mask=True,
     )
-    choices = Choices(state.token_text, params.prompt_logprobs, with_ids=True, as_ids=True)
+    choices = Choices(state.token_text, params, with_ids=True, as_ids=True)
 
     def shape(piece: Piece) -> Json:
         choice = choices.common(piece) | {"sampling_mask": piece.sample.sampling_masks}
