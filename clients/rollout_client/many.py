@@ -109,6 +109,10 @@ def generating(
         if seed is not None:
             shared["seed"] = (int(seed) + index) % 2**64
         with _naming("prompts", index):
+            if not isinstance(own[index], Mapping):
+                raise InvalidRequestError(
+                    f"per_prompt must hold dicts of options, not {own[index]!r:.60}."
+                )
             requests.append(calls.generate_message(prompt, shared | own[index], stream=False))
     if max_concurrency is None:
         group = max([1, *(request.n for request in requests)])

@@ -76,6 +76,7 @@ def test_wrong_arguments_are_refused_before_anything_is_sent(connect, server, cl
         (lambda: many.generate_many([5, 6, 7]), r"prompts\[0\]"),
         (lambda: many.generate_many([[5], [-1]], max_concurrency=1), r"prompts\[1\]"),
         (lambda: many.generate_many([[5]], per_prompt=[{}, {}]), "2 entries"),
+        (lambda: many.generate_many([[5]], per_prompt=[8]), "dicts of options"),
         (lambda: many.generate_many([[5]], seed=-1), "seed"),
         (lambda: many.generate_many([[5]], max_concurrency=0), "max_concurrency"),
         (lambda: many.score_many([[5, 6]], max_concurrency=10**6), "4,096"),

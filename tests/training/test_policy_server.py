@@ -51,7 +51,16 @@ def test_a_lora_is_served_after_each_sync_and_after_a_restart(tmp_path, own_serv
         assert served() == (2, synced)
         own_servers[-1].kill()
         own_servers[-1].wait()
+        groups = server.policy.generate_many(iter([[5, 6], [7]]), max_tokens=3, seed=0)
         assert served() == (3, unsynced)
+        rows = (sample.prompt_token_ids + sample.token_ids for (sample,) in groups)
+        scores = server.policy.score_many(rows, start=iter([2, 1]))
+        for (sample,), scored in zip(groups, scores, strict=True):
+            expected = oracle_logprobs(model, sample.prompt_token_ids, sample.token_ids)
+            assert sample.logprobs == pytest.approx(expected, abs=1e-3)
+            assert [p.logprob for p in scored.positions] == pytest.approx(expected, abs=1e-3)
+        with pytest.raises(InvalidRequestError, match="sets adapter itself"):
+            server.policy.generate_many([[5]], per_prompt=[{"adapter": ""}])
     assert own_servers[-1].poll() == 0
     with pytest.raises(RuntimeError, match="inside its `with` block"):
         server.sync()

@@ -92,6 +92,25 @@ def test_a_callback_sees_the_weights_after_the_step(kind, changes, model_folder,
         assert parts.logprobs_of(scores) == pytest.approx(expected, abs=1e-3)
 
 
+def test_each_call_of_the_client_that_reads_the_weights_sends_them_first(
+    model_folder, address, tmp_path
+):
+    calls = [
+        lambda client: client.generate([5], max_tokens=1)[0].policy_versions[0],
+        lambda client: client.generate_many([[5]], max_tokens=1)[0][0].policy_versions[0],
+        lambda client: next(client.stream([5], max_tokens=1)).policy_versions[0],
+        lambda client: client.score_many([TOKENS])[0].policy_version,
+        lambda client: client.save_weights(tmp_path / "saved"),
+    ]
+    versions = []
+    trainer = make_trainer("sync", model_folder, tmp_path, rollout_server=address, max_steps=5)
+    for step, call in enumerate(calls, 1):
+        ask = parts.AfterStep(step, lambda call=call: versions.append(call(trainer.rollout_client)))
+        trainer.add_callback(ask)
+    trainer.train()
+    assert versions == [2, 3, 4, 5, 6]
+
+
 def test_an_async_reward_function_wakes_a_sleeping_server(model_folder, address, tmp_path):
     """TRL runs it on another thread."""
 

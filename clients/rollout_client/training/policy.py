@@ -1,7 +1,7 @@
 """What a trainer's callbacks and rollout functions sample through."""
 
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from rollout_client import (
@@ -43,6 +43,33 @@ class Policy:
             lambda client, ours: client.generate(prompt, timeout=timeout, **options | ours)
         )
 
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        per_prompt: Iterable[GenerateOptions] | None = None,
+        max_concurrency: int | None = None,
+        progress_bar: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[tuple[Sample, ...]]:
+        """`generate` for each prompt, in order. After a restart, all are sampled again."""
+        prompts, per_prompt = _repeatable(prompts), _repeatable(per_prompt)
+        for given in (options, *(per_prompt or ())):
+            if isinstance(given, Mapping):
+                _refuse_another_policy(given)
+        self._link.policy_calls += 1
+        return self._call(
+            lambda client, ours: client.generate_many(
+                prompts,
+                per_prompt=per_prompt,
+                max_concurrency=max_concurrency,
+                progress_bar=progress_bar,
+                timeout=timeout,
+                **options | ours,
+            )
+        )
+
     def score_top_k(
         self,
         token_ids: TokenIds,
@@ -63,6 +90,36 @@ class Policy:
                 temperature=temperature,
                 images=images,
                 request_id=request_id,
+                timeout=timeout,
+                **ours,
+            )
+        )
+
+    def score_many(
+        self,
+        sequences: Iterable[TokenIds],
+        *,
+        k: int = 0,
+        start: int | Iterable[int] = 1,
+        temperature: float = 1.0,
+        images: Iterable[Sequence[Image] | None] | None = None,
+        request_id: str | None = None,
+        max_concurrency: int | None = None,
+        progress_bar: bool | None = None,
+        timeout: float | None = None,
+    ) -> list[Scores]:
+        """`score_top_k` for each sequence, in order."""
+        sequences, start, images = _repeatable(sequences), _repeatable(start), _repeatable(images)
+        return self._call(
+            lambda client, ours: client.score_many(
+                sequences,
+                k=k,
+                start=start,
+                temperature=temperature,
+                images=images,
+                request_id=request_id,
+                max_concurrency=max_concurrency,
+                progress_bar=progress_bar,
                 timeout=timeout,
                 **ours,
             )
@@ -97,6 +154,11 @@ class Policy:
                 time.sleep(retry.pause_after(error))
 
 
+def _repeatable(values: Any) -> Any:
+    """A second attempt would find an iterator empty."""
+    return list(values) if isinstance(values, Iterator) else values
+
+
 def _refuse_another_policy(options: Mapping[str, object]) -> None:
     for option in ("adapter", "min_policy_version"):
         if options.get(option) is not None:
@@ -116,6 +178,10 @@ class TrainerClient(RolloutClient):
         self._before_sampling(options.get("adapter"))
         return super().generate(prompt, timeout=timeout, **options)
 
+    def generate_many(self, *args: Any, **options: Any) -> list[tuple[Sample, ...]]:
+        self._before_sampling(options.get("adapter"))
+        return super().generate_many(*args, **options)
+
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generator[Sample, None, None]:
@@ -131,6 +197,14 @@ class TrainerClient(RolloutClient):
     def score_top_k(self, *args: Any, **options: Any) -> Scores:
         self.link.catch_up(required=False)
         return super().score_top_k(*args, **options)
+
+    def score_many(self, *args: Any, **options: Any) -> list[Scores]:
+        self.link.catch_up(required=False)
+        return super().score_many(*args, **options)
+
+    def save_weights(self, *args: Any, **options: Any) -> int:
+        self.link.catch_up(required=False)
+        return super().save_weights(*args, **options)
 
     def verify_weights(self, *args: Any, **options: Any) -> int:
         self.link.catch_up(required=False)
