@@ -134,7 +134,7 @@ def scoring(
     requests = []
     for index, row in enumerate(rows):
         with _naming("sequences", index):
-            own = {"start": starts[index], "images": shown[index]}
+            own: dict[str, Any] = {"start": starts[index], "images": shown[index]}
             requests.append(calls.score_message(row, **own, **options))
     if max_concurrency is None:
         max_concurrency = _SCORING_CALLS_IN_FLIGHT

@@ -1,7 +1,7 @@
 """TRL's trainer for agents in OpenEnv's sessions, on a rollout server."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -29,10 +29,11 @@ class HarnessLoop(HarnessLoopBase):
     _rollout_target: Target
 
     async def generate_one(self, *args: Any, **kwargs: Any) -> Rollout:
+        generate: Callable[..., Awaitable[Rollout]] = super().generate_one
         if self._outside_factory is None:
-            return await super().generate_one(*args, **kwargs)  # type: ignore[no-any-return]
+            return await generate(*args, **kwargs)
         before, oldest = await self.__client.served(self.model_version)
-        rollout: Rollout = await super().generate_one(*args, **kwargs)
+        rollout = await generate(*args, **kwargs)
         if not rollout.turns:
             return rollout
         after, newest = await self.__client.served()

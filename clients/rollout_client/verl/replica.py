@@ -40,7 +40,7 @@ class Replica(RolloutReplica):
         self._name = actor_name(self.replica_rank, self._role + self.name_suffix)
 
     def rollout_worker_use_gpu(self) -> bool:
-        return get_resource_name() in ray.cluster_resources()  # type: ignore[no-untyped-call]
+        return get_resource_name() in ray.cluster_resources()
 
     async def init_standalone(self) -> None:
         """verl's own way insists on GPUs."""
@@ -83,5 +83,5 @@ class Replica(RolloutReplica):
 def _place(_worker: object) -> tuple[str, str, list[str]]:
     """A worker's node, that node's address, and the worker's GPUs."""
     context = ray.get_runtime_context()
-    host = ray.util.get_node_ip_address().strip("[]")
+    host = ray.util.get_node_ip_address().strip("[]")  # type: ignore[no-untyped-call]
     return context.get_node_id(), host, context.get_accelerator_ids().get("GPU", [])
