@@ -113,7 +113,7 @@ def push(address):
     with RolloutClient(address) as client:
         everyone = {"group": torch.distributed.group.WORLD}
         base = tiny_model(seed=1)
-        model, whole = (lora_model(base) for _ in range(2))
+        model, whole = (lora_model(tiny_model(seed=1)) for _ in range(2))
         fully_shard(model)
         client.push_weights(model, policy_version=103, **everyone)
         versions.append(assert_serves(client, whole))

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rollout_client import RolloutClient, WeightMismatchError
-from tests.support.models import END_OF_TURN, save_checkpoint, tiny_model
+from tests.support.models import END_OF_TURN, save_checkpoint, tiny_model, tiny_tokenizer
 from tests.support.pages import blocks
 from tests.support.programs import ROOT
 from tests.support.servers import running_server
@@ -21,7 +21,9 @@ def checkpoint(tmp_path_factory):
     # Replies must end now and then, or every reward is 0 and there is nothing to train on.
     model = tiny_model(tie_word_embeddings=False)
     model.lm_head.weight.data[END_OF_TURN] *= 4
-    return save_checkpoint(model, tmp_path_factory.mktemp("model"))
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token  # GOLD wants one, as SmolLM2 has.
+    return save_checkpoint(model, tmp_path_factory.mktemp("model"), tokenizer)
 
 
 @pytest.fixture
