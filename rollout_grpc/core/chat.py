@@ -42,3 +42,6 @@ class Conversation(Protocol):
 
     def turn(self, chat: Chat) -> AbstractAsyncContextManager[Turn]:
         """Left with an exception if sampling fails, or the caller goes away before its end."""
+
+    def failed(self, error: Exception) -> None:
+        """Hears of each error that the caller is sent, also of one that came before any turn."""

@@ -131,7 +131,7 @@ class EpisodeRecord:
     unfinished_samples: int = 0
     """Replies that were asked for and are in no row: the call failed, or was dropped half way."""
     errors: tuple[str, ...] = ()
-    """The first few different errors with which those calls failed."""
+    """The first few different errors that the agent was sent, refusals of its requests included."""
 
     @classmethod
     def of(

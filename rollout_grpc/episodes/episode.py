@@ -13,7 +13,14 @@ from rollout_grpc.backend import Backend
 from rollout_grpc.core.chat import Chat
 from rollout_grpc.core.episodes import EpisodeRequest, RecordedTurn
 from rollout_grpc.core.errors import PreconditionError, RolloutError
-from rollout_grpc.core.generation import GenerateRequest, Sample, SamplingParams, TopLogprobs
+from rollout_grpc.core.generation import (
+    FinishReason,
+    GenerateRequest,
+    Sample,
+    SamplingParams,
+    TopLogprobs,
+)
+from rollout_grpc.core.limits import MAX_STOP_CHARACTERS
 from rollout_grpc.episodes.continuation import image_tokens, tokens_after
 from rollout_grpc.episodes.history import History
 from rollout_grpc.episodes.rows import Prompt, Reply, Rows
@@ -22,6 +29,7 @@ from rollout_grpc.tokenization.chat_format import Json
 MAX_EPISODE_BYTES = 256 << 20
 MAX_ERRORS = 8
 _ERROR_CHARACTERS = 500
+_STOP_TOKENS = 4 * MAX_STOP_CHARACTERS  # A character has at most four bytes.
 CLOSED = "The episode has been closed, and takes no more calls."
 # What `Rows` and this module hold beside the pickled turns.
 _TOKEN_BYTES, _MESSAGE_BYTES, _TURN_BYTES = 4, 200, 1000
@@ -35,11 +43,6 @@ class Record:
     unfinished_samples: int = 0
     errors: list[str] = field(default_factory=list)
     nbytes: int = 0
-
-    def add_error(self, error: RolloutError) -> None:
-        text = str(error)[:_ERROR_CHARACTERS].encode(errors="replace").decode()
-        if text not in self.errors and len(self.errors) < MAX_ERRORS:
-            self.errors.append(text)
 
     def turns(self) -> Iterator[RecordedTurn]:
         return map(pickle.loads, self.pickles)
@@ -77,16 +80,20 @@ class OpenEpisode:
             await asyncio.to_thread(self._prepare, call, chat)
             self._check_open()
             yield call
-        except BaseException as error:
+        except BaseException:
             if not self._closed:
                 self.record.unfinished_samples += call.unrecorded
-                if isinstance(error, RolloutError):
-                    self.record.add_error(error)
             raise
         finally:
             self._running.remove(call)
             if not (self._running or self._closed):
                 self._wait_for_calls()
+
+    def failed(self, error: Exception) -> None:
+        errors = self.record.errors
+        text = str(error)[:_ERROR_CHARACTERS].encode(errors="replace").decode()
+        if not self._closed and text not in errors and len(errors) < MAX_ERRORS:
+            errors.append(text)
 
     def close(self) -> Record:
         """The record is final from here on."""
@@ -122,7 +129,7 @@ class OpenEpisode:
         tokens = len(turn.sample.prompt_token_ids) + len(sample.token_ids)
         messages = self._rows.unseen_messages(call.history)
         self._take(len(pickled) + _TOKEN_BYTES * tokens + _MESSAGE_BYTES * messages + _TURN_BYTES)
-        self._rows.add(row, prompt, sample, message)
+        self._rows.add(row, prompt, sample, message, self._sampled_stops(request, sample))
         self.record.pickles.append(pickled)
 
     def _prepare(self, call: "_Call", chat: Chat) -> None:
@@ -171,6 +178,13 @@ class OpenEpisode:
             # With one seed, a retry would repeat its reply, and turns would share their luck.
             changes["seed"] = random.Random(f"{ours.seed} {call}").getrandbits(64)
         return replace(agents, **changes)
+
+    def _sampled_stops(self, request: GenerateRequest, sample: Sample) -> list[str]:
+        """The stop strings that are in the sample's tokens, although its text ends before them."""
+        if not request.sampling.stop or sample.finish_reason is not FinishReason.STOP:
+            return []
+        text = self._backend.codec.vocabulary.decode(list(sample.token_ids[-_STOP_TOKENS:]))
+        return [stop for stop in request.sampling.stop if stop in text]
 
     def _trimmed(self, sample: Sample, prompt: tuple[int, ...], held: int) -> Sample:
         """Without what the row holds, and what only the agent has asked for."""

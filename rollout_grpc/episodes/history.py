@@ -78,13 +78,12 @@ class History:
     def reply_position(self) -> int:
         return len(self.prefixes) - (1 if self.prefill is None else 2)
 
-    def whole(self, reply: Json) -> Json:
-        """The message that the agent will hold for this reply."""
-        if self.prefill is None:
-            return reply
+    def whole(self, reply: Json, ending: str) -> Json:
+        """The message that the agent will hold for this reply, if it adds `ending` to the text."""
+        prefill = self.prefill or {}
         return reply | {
-            "content": _text(self.prefill) + _text(reply),
-            "reasoning_content": _reasoning(self.prefill) + _reasoning(reply),
+            "content": _text(prefill) + _text(reply) + ending,
+            "reasoning_content": _reasoning(prefill) + _reasoning(reply),
         }
 
 

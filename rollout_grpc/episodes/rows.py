@@ -125,20 +125,24 @@ class Rows:
     def unseen_messages(self, history: History) -> int:
         return sum(prefix not in self._seen for prefix in history.prefixes)
 
-    def add(self, row: Row, prompt: Prompt, sample: Sample, message: Json) -> None:
-        """`row` is what `place` has just given."""
+    def add(
+        self, row: Row, prompt: Prompt, sample: Sample, message: Json, stops: list[str]
+    ) -> None:
+        """`row` is what `place` has just given. An agent may put one of `stops` back."""
         history, earlier = prompt.history, prompt.parent
         self._count = max(self._count, row.number + 1)
         row.token_ids.extend(prompt.token_ids[len(row.token_ids) :])
         row.token_ids.extend(sample.token_ids)
         row.images = prompt.images
-        position, said = history.reply_position, Said.of(history.whole(message))
-        start = len(prompt.token_ids)
+        position, start = history.reply_position, len(prompt.token_ids)
         if earlier and earlier.position == position:  # This one continued it, and replaces it.
             start, earlier = min(start, earlier.start), earlier.earlier
         stopped = sample.finish_reason is FinishReason.STOP
-        prefix = chained(history.prefixes[position], said.answer)
-        reply = Reply(row, start, len(row.token_ids), position, said, stopped, earlier)
-        self._replies.setdefault(prefix, []).append(reply)
-        self._seen |= dict.fromkeys([*history.prefixes, prefix], row)
+        for ending in ("", *stops):
+            said = Said.of(history.whole(message, ending))
+            prefix = chained(history.prefixes[position], said.answer)
+            reply = Reply(row, start, len(row.token_ids), position, said, stopped, earlier)
+            self._replies.setdefault(prefix, []).append(reply)
+            self._seen[prefix] = row
+        self._seen |= dict.fromkeys(history.prefixes, row)
         self._answered.add(history.prefixes[-1])

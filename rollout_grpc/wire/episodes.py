@@ -99,18 +99,21 @@ def record_from_messages(
 
 
 def _turn_to_message(turn: RecordedTurn) -> pb.RecordedTurn:
-    branch = turn.branch and pb.Branch(
-        reason=_REASON_NUMBERS[turn.branch.reason],
-        row=turn.branch.row,
-        shared_messages=turn.branch.shared_messages,
-        shared_tokens=turn.branch.shared_tokens,
-    )
     return pb.RecordedTurn(
         row=turn.row,
         call=turn.call,
         temperature=turn.temperature,
         image_sizes=map(len, turn.images),
-        branch=branch,
+        branch=_branch_to_message(turn.branch) if turn.branch else None,
+    )
+
+
+def _branch_to_message(branch: Branch) -> pb.Branch:
+    return pb.Branch(
+        reason=_REASON_NUMBERS[branch.reason],
+        row=branch.row,
+        shared_messages=branch.shared_messages,
+        shared_tokens=branch.shared_tokens,
     )
 
 

@@ -64,15 +64,17 @@ def test_a_streamed_reply_is_recorded_whole(rig, chat_model):
     assert_exact(chat_model, *record.rows)
 
 
-def test_a_stop_string_stays_in_the_row_and_the_turn_is_ended(rig):
+@pytest.mark.parametrize(("added", "rows"), [("", 1), ("</code>", 1), ("Result:", 2)])
+def test_a_stop_string_stays_in_the_row_and_the_agent_may_put_it_back(rig, added, rows):
     agent = rig.agent()
-    rig.policy.will_say("Act. Observation: made up", "Done.")
-    assert agent.say("a", stop="Observation:")["content"] == "Act. "
+    rig.policy.will_say("<code>f()</code> made up", "Done.")
+    assert agent.say("a", stop=["Result:", "</code>"])["content"] == "<code>f()"
+    agent.messages[-1]["content"] += added
     agent.say("b")
-    (row,) = agent.close().rows
-    assert "Act. Observation:<|im_end|>\n<|im_start|>user\nb" in rig.policy.tokenizer.decode(
-        row.token_ids
-    )
+    record = agent.close()
+    assert len(record.rows) == rows
+    text = rig.policy.tokenizer.decode(record.rows[-1].token_ids)
+    assert f"<code>f(){added or '</code>'}<|im_end|>\n<|im_start|>user\nb" in text
 
 
 def test_a_cut_reply_can_be_continued_in_its_row(rig, chat_model):

@@ -44,6 +44,8 @@ class RequestMiddleware:
             except _ClientDisconnected:
                 raise
             except Exception as error:
+                if episode := scope.get("episode"):
+                    episode.failed(error)
                 await cycle.fail(self._admission.failure(scope["path"], error))
 
 
