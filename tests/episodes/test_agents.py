@@ -31,8 +31,15 @@ def check(rig, chat_model, episode):
     return check
 
 
+@pytest.fixture(scope="module")
+def runner():
+    """The Agents SDK shares its connections across a process, so it needs one event loop."""
+    with asyncio.Runner() as runner:
+        yield runner
+
+
 @pytest.mark.parametrize("streamed", [False, True])
-def test_the_agents_sdk_with_its_defaults(rig, episode, check, monkeypatch, streamed):
+def test_the_agents_sdk_with_its_defaults(rig, episode, check, monkeypatch, runner, streamed):
     agents = pytest.importorskip("agents")
     agents.set_tracing_disabled(True)
     monkeypatch.setenv("OPENAI_BASE_URL", episode.base_url)
@@ -53,7 +60,7 @@ def test_the_agents_sdk_with_its_defaults(rig, episode, check, monkeypatch, stre
         return result
 
     rig.policy.will_say(CALL, "It is 7.")
-    assert asyncio.run(run()).final_output == "It is 7."
+    assert runner.run(run()).final_output == "It is 7."
     assert "<tool_response>7</tool_response>" in check(CALL, "It is 7.")
 
 

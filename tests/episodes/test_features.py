@@ -49,7 +49,7 @@ def test_a_reply_that_was_aborted_is_marked_and_can_be_followed(rig, chat_model)
         before = rig.client.info().counters.generated_tokens
         call = pool.submit(agent.say, "a", max_tokens=4000)
         wait_until(lambda: rig.client.info().counters.generated_tokens > before)
-        rig.client.abort()
+        rig.client.abort_all()
         call.result()
     agent.say("b", max_tokens=1)
     (row,) = agent.close().rows

@@ -59,11 +59,12 @@ def test_a_failed_call_is_in_the_record_and_the_episode_goes_on(rig):
     agent.say("a")
     for _ in range(2):
         assert agent.post([*agent.messages, user("x" * 4096)]).status_code == 400
+    _, refusal = agent.refusal(temperature="hot")
     agent.say("b")
     record = agent.close()
     assert ([len(row.turns) for row in record.rows], record.unfinished_samples) == ([2], 2)
-    (error,) = record.errors
-    assert "the context holds 4096" in error
+    assert "the context holds 4096" in record.errors[0]
+    assert record.errors[1:] == (refusal,)
 
 
 def test_an_idle_episode_is_lost_with_an_error(rig):
@@ -82,7 +83,7 @@ def test_a_call_that_waits_keeps_its_episode(rig, monkeypatch):
         call = pool.submit(agent.post, [user("a")])
         wait_until(lambda: rig.client.info().waiting_sequences == 1)
         assert not timers
-        rig.client.abort()
+        rig.client.abort_all()
         call.result()
     wait_until(lambda: timers)
     assert agent.close().unfinished_samples == 1
@@ -164,7 +165,9 @@ def test_the_async_client_opens_and_closes(rig):
 def test_a_port_that_was_opened_for_episodes_serves_nothing_else(rig):
     agent = rig.agent()
     root = agent.episode.base_url.partition("/episodes/")[0]
-    assert rig.http.post(f"{root}/pause").status_code in (401, 403, 404)
+    for path in ("/pause", "/v1/chat/completions"):
+        reply = rig.http.post(root + path)
+        assert (reply.status_code, "--http-port" in reply.text) == (404, True)
     assert not rig.client.info().paused
     agent.close()
 
@@ -182,7 +185,7 @@ def guarded(folder):
         yield rig
 
 
-def test_a_key_samples_in_its_episode_and_does_nothing_else(guarded):
+def test_a_key_and_the_servers_tokens_cannot_stand_in_for_each_other(guarded):
     agent, other = guarded.agent(max_tokens=2), guarded.agent()
     key, base = agent.episode.api_key, agent.episode.base_url
     assert key not in repr(agent.episode)
@@ -191,19 +194,7 @@ def test_a_key_samples_in_its_episode_and_does_nothing_else(guarded):
         assert Agent(guarded, replace(agent.episode, api_key=wrong)).refusal()[0] == 401
 
     root, headers = base.partition("/episodes/")[0], {"authorization": f"Bearer {key}"}
-    listed = guarded.http.get(f"{root}/openapi.json", headers={"authorization": "Bearer to-read"})
-    allowed = set()
-    for path, methods in listed.json()["paths"].items():
-        for method in methods if path != "/health" and "episodes" not in path else ():
-            assert guarded.http.request(method, root + path, headers=headers).status_code == 401
-            inside = guarded.http.request(method, base[:-3] + path, headers=headers)
-            if inside.status_code not in (401, 403, 404):
-                allowed.add(path)
-    assert "/v1/chat/completions" in allowed
-    assert allowed <= {
-        *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
-        *("/v1/models", "/v1/models/{name}"),
-    }
+    assert guarded.http.post(f"{root}/pause", headers=headers).status_code == 403
     with RolloutClient(guarded.address, token=key) as client:
         for call in (
             client.info,

@@ -2,9 +2,7 @@
 
 import pytest
 
-from rollout_client.testing import RolloutServer
 from tests.support.dialects import CALL, THOUGHT, openai_client
-from tests.support.http import http_client
 from tests.support.models import oracle_logprobs
 
 QUESTION = [{"role": "user", "content": "3 + 4?"}]
@@ -70,16 +68,3 @@ def test_the_key_samples_in_its_episode_and_does_nothing_else(playback):
     assert [len(playback.grpc.close_episode(e.id).rows) for e in (mine, other)] == [1, 0]
     closed = http.post(chat, json=ONE_TOKEN, headers=key)
     assert (closed.status_code, "closed" in closed.text) == (400, True)
-
-
-def test_a_port_that_was_opened_for_episodes_serves_nothing_else(chat_folder):
-    with RolloutServer(chat_folder) as server:
-        episode = server.client.open_episode()
-        with http_client(episode.base_url.partition("/episodes/")[0]) as http:
-            key = {"Authorization": f"Bearer {episode.api_key}"}
-            assert http.post(
-                f"{episode.base_url}/chat/completions", json=ONE_TOKEN, headers=key
-            ).is_success
-            for path in ("/pause", "/v1/chat/completions"):
-                reply = http.post(path, json=ONE_TOKEN)
-                assert (reply.status_code, "--http-port" in reply.text) == (404, True)
