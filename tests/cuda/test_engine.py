@@ -90,20 +90,29 @@ def test_groups_that_come_and_go_match_the_plain_forward_pass(engine, policy, ca
     assert captures
 
 
-def test_drafts_run_in_graphs_and_change_no_token(engine, policy, captures, tmp_path, monkeypatch):
+def test_drafts_run_in_graphs_and_change_no_token(engine, policy, tmp_path, monkeypatch):
     always_draft(monkeypatch)
     drafting = started(policy, tmp_path, speculation="on")
-    fields = {"max_tokens": 9, "top_k": 4, "repetition_penalty": 1.2, "return_raw_logprobs": True}
-    wanted = [engine.generate(PROMPT[:28], seed=seed, **fields) for seed in range(2)]
-    captures.clear()
-    for seed in (0, 0, 1):
-        call = drafting.generate(PROMPT[:28], seed=seed, **fields)
-        assert call.token_ids == wanted[seed].token_ids
-        right = oracle_logprobs(policy, call.prompt, call.token_ids)
-        assert call.raw_logprobs == pytest.approx(right, abs=1e-4)
+    fields = {"max_tokens": 8, "top_k": 4, "repetition_penalty": 1.2, "seed": 0}
+    first = drafting.generate(PROMPT[:28], **fields)
+    # This one parts from the first, and so from its draft.
+    fields |= {"logit_bias": ((first.token_ids[5], -100.0),), "return_raw_logprobs": True}
+    wanted = engine.generate(PROMPT[:28], **fields)
+    replayed, run = [], graphs.DecodeGraphs.run
+
+    def noted(self, *arguments):
+        if (logits := run(self, *arguments)) is not None:
+            replayed.append(len(logits))
+        return logits
+
+    monkeypatch.setattr(graphs.DecodeGraphs, "run", noted)
+    call = drafting.generate(PROMPT[:28], **fields)
+    assert call.token_ids == wanted.token_ids
+    right = oracle_logprobs(policy, call.prompt, call.token_ids)
+    assert call.raw_logprobs == pytest.approx(right, abs=1e-4)
     counters = drafting.engine.counters
-    assert 4 < counters.accepted_tokens < counters.drafted_tokens
-    assert captures
+    assert 2 < counters.accepted_tokens < counters.drafted_tokens
+    assert max(replayed) > 1
     assert drafting.scheduler.cache.used == 0
 
 

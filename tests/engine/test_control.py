@@ -114,7 +114,8 @@ def test_a_caller_that_does_not_read_cannot_hold_up_a_drain(engine, new):
 def test_a_resumed_sample_goes_on_as_it_would_have(engine):
     options = {"max_tokens": 30, "seed": 1, "stream": True, "repetition_penalty": 1.3, "n": 2}
     pieces = [p for p in engine.generate(PROMPT, stop=("never",), **options).results if p.index]
-    sent = Resumption(1, tuple(token for piece in pieces[:11] for token in piece.token_ids))
+    token_ids = tuple(token for piece in pieces[:11] for token in piece.token_ids)
+    sent = Resumption(1, token_ids, sum(len(piece.text) for piece in pieces[:11]))
     rest = engine.generate(PROMPT, stop=("never",), resume=(sent,), **options).results
     assert [(p.index, p.token_ids, p.text, p.prompt_tokens) for p in rest] == [
         (p.index, p.token_ids, p.text, p.prompt_tokens) for p in pieces[11:]

@@ -76,11 +76,13 @@ def test_rates_are_those_of_the_interval():
         prompt_tokens=50,
         cached_prompt_tokens=30,
         scored_positions=8,
+        drafted_tokens=12,
+        accepted_tokens=6,
         first_token_counts=(2, 3),
         first_token_seconds=3,
     )
-    assert rates_between(old, new, 2) == Rates(100, 20, 4, 0.75, 0.5, {0: 100, 1: 0})
-    assert rates_between(new, old, 2) == Rates(0, 0, 0, None, None, {0: 0, 1: 0})
+    assert rates_between(old, new, 2) == Rates(100, 20, 4, 0.75, 0.5, {0: 100, 1: 0}, 6, 3)
+    assert rates_between(new, old, 2) == Rates(0, 0, 0, None, None, {0: 0, 1: 0}, 0, 0)
 
 
 def test_top_outlasts_a_restart(scripted, cli, monkeypatch):
