@@ -160,6 +160,7 @@ def build_engine(options: EngineOptions, progress: Progress, hooks: Hooks = _ALO
         selected.image_refusal or codec.image_refusal,
         selected.routing_refusal,
     )
+    admission.grammars.index_vocabulary()
     cost, speculation = _speculation(options, can, scheduler.limits, on_gpu=on_gpu)
     description = (
         f"{served_dtype} on {device}, {torch.get_num_threads()} threads; "

@@ -5,7 +5,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from rollout_grpc.tokenization.tokenizer import TextCodec
 
 CACHED_GRAMMARS = 128
 _THREADS = 2
+# An object takes four for each optional property, and a choice among rules one for each.
+_MAX_PARSER_ITEMS = 1 << 14
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _TOKEN_BY_ID = re.compile(r"<\[\d+\]>")
 
@@ -85,6 +87,16 @@ class GrammarCompiler:
         self._cache: OrderedDict[Hashable, Future[CompiledGrammar]] = OrderedDict()
         self._cache_lock, self._tokenizer_lock = threading.Lock(), threading.Lock()
 
+    def index_vocabulary(self) -> None:
+        """Before serving: llguidance holds the GIL for it, up to seconds. A fault here waits for
+        the first grammar, since a model whose tokenizer it cannot read is still served."""
+
+        def index() -> list[LLTokenizer]:
+            with self._tokenizer_lock:
+                return [self._tokenizer, self._with_tags_as_text]
+
+        wait([self._threads.submit(index)])
+
     def submit(self, request: GenerateRequest) -> Future[CompiledGrammar] | None:
         """Returns at once. None if the request has no grammar."""
         params = request.sampling
@@ -104,7 +116,7 @@ class GrammarCompiler:
         grammar = grammar or format_grammar(params)
         with self._tokenizer_lock:
             tokenizer, source = self._prepare(grammar)
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
         matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now.
         faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
@@ -142,6 +154,8 @@ class GrammarCompiler:
     def _with_tags_as_text(self) -> LLTokenizer:
         """Here a token is special only if a sample's text leaves it out."""
         plain, special = self._tokenizer, self._codec.special_tokens.keys() | self._end_ids
+        if self._codec.tags.keys() <= special:
+            return plain
         pieces = _Pieces(plain)
         for number, tag in self._codec.tags.items():
             pieces.tokens[number] = b"\xff" * (number in special) + tag.encode()
