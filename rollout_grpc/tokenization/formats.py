@@ -1,5 +1,6 @@
 """A JSON schema, a regular expression or a list of choices, in llguidance's Lark syntax."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -20,6 +21,9 @@ _MAX_REFERENCE_STEPS = 2048
 _MAX_PROPERTIES = 2048
 _MAX_PATTERNS = 64
 _CAUSE_CHARACTERS = 300
+# llguidance reads a number as a double, and a bound on integers then as 64 bits.
+_MAX_EXACT, _MAX_BOUND, _BOUND_STEP = 2**53, 2**63 - 1024, 1024
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 # Without a bound, a model that is kept from what it wants to say may write spaces for ever.
 _WHITESPACE = {"whitespace_pattern": r"[ \n\r\t]{1,40}"}
 # With no whitespace to skip, the text around the JSON cannot be taken for some of it.
@@ -34,7 +38,7 @@ _SCHEMAS = {"items", "additionalProperties"}
 _VALUES = {
     "$ref", "$id", "$anchor", "type", "const", "enum", "required", "minProperties",
     "maxProperties", "minItems", "maxItems", "minLength", "maxLength", "pattern", "format",
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
+    "multipleOf", *_BOUNDS,
 }  # fmt: skip
 _ANNOTATIONS = {
     "$schema", "$comment", "title", "description", "default", "example", "examples", "deprecated",
@@ -97,25 +101,30 @@ def read_json(text: str, field: str) -> Any:
 
 def checked_schema(schema: object, field: str) -> Schema:
     """The schema less its annotations. llguidance would pass over a keyword that it lacks."""
-    size = _Size()
-    kept = _checked(schema, field, (), size)
+    survey = _Survey()
+    kept = _checked(schema, field, (), survey)
     # llguidance takes time in the square of the first two, and recurses as deep as the third.
-    check_limit(field, size.properties, _MAX_PROPERTIES, "properties", "Declare fewer.")
-    check_limit(field, size.patterns, _MAX_PATTERNS, "patternProperties", "Declare fewer.")
-    steps, unit = sum(size.references.values()), "steps in the paths of its references"
+    check_limit(field, survey.properties, _MAX_PROPERTIES, "properties", "Declare fewer.")
+    check_limit(field, survey.patterns, _MAX_PATTERNS, "patternProperties", "Declare fewer.")
+    steps, unit = sum(survey.references.values()), "steps in the paths of its references"
     check_limit(field, steps, _MAX_REFERENCE_STEPS, unit, "Use fewer definitions.")
+    for union, tag in survey.unions:
+        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+            _tell_apart(union, tag["propertyName"], kept)
     return kept
 
 
 @dataclasses.dataclass
-class _Size:
+class _Survey:
     properties: int = 0
     patterns: int = 0
     references: Counter[str] = dataclasses.field(default_factory=Counter)
     """For each target, the longest path to a `$ref` that names it."""
+    unions: list[tuple[dict[str, Any], Any]] = dataclasses.field(default_factory=list)
+    """Each `oneOf` that has a discriminator, with that."""
 
 
-def _checked(schema: object, field: str, path: tuple[str, ...], size: _Size) -> Schema:
+def _checked(schema: object, field: str, path: tuple[str, ...], survey: _Survey) -> Schema:
     def refuse(fault: str) -> NoReturn:
         where = f" at {quoted('/'.join(path))}" if path else ""
         raise InvalidRequestError(f"{field}{where} {fault}", field)
@@ -130,17 +139,21 @@ def _checked(schema: object, field: str, path: tuple[str, ...], size: _Size) -> 
     for key, value in schema.items():
         inside = (*path, key)
         if key in _SCHEMA_MAPS and isinstance(value, dict):
-            kept[key] = {k: _checked(v, field, (*inside, k), size) for k, v in value.items()}
+            kept[key] = {k: _checked(v, field, (*inside, k), survey) for k, v in value.items()}
         elif key in _SCHEMA_LISTS and isinstance(value, list):
-            kept[key] = [_checked(v, field, (*inside, str(i)), size) for i, v in enumerate(value)]
+            kept[key] = [_checked(v, field, (*inside, str(i)), survey) for i, v in enumerate(value)]
         elif key in _SCHEMA_MAPS | _SCHEMA_LISTS:
             kind = "an object" if key in _SCHEMA_MAPS else "a list"
             refuse(f"has {value!r:.60} as its {key}, which must be {kind}.")
         elif key in _SCHEMAS:
-            kept[key] = _checked(value, field, inside, size)
+            kept[key] = _checked(value, field, inside, survey)
         elif key == "$ref" and not str(value).startswith("#"):
             refuse(f"has the $ref {quoted(str(value))}, but the server fetches nothing.")
+        elif key in _BOUNDS and isinstance(value, int) and value * _BOUNDS[key] > _MAX_EXACT:
+            kept[key] = _BOUNDS[key] * min(abs(value) // _BOUND_STEP * _BOUND_STEP, _MAX_BOUND)
         elif key in _VALUES:
+            if _has_huge_integer(value):
+                refuse(f"has an integer beyond 2**53 in its {key}, which cannot be kept exactly.")
             kept[key] = value
         elif key == "x-guidance":
             if path or not isinstance(value, dict) or value.keys() - _SPELLING_OPTIONS:
@@ -154,13 +167,43 @@ def _checked(schema: object, field: str, path: tuple[str, ...], size: _Size) -> 
             )
     if "$ref" in kept:
         target = str(kept["$ref"])
-        size.references[target] = max(size.references[target], len(path) + 1)
-    size.patterns += len(kept.get("patternProperties", ()))
+        survey.references[target] = max(survey.references[target], len(path) + 1)
+    if "oneOf" in kept and "anyOf" not in kept and "discriminator" in schema:
+        survey.unions.append((kept, schema["discriminator"]))
+    survey.patterns += len(kept.get("patternProperties", ()))
     names = kept.get("properties", ()), kept.get("required", ())
-    size.properties += max(
+    survey.properties += max(
         (len(each) for each in names if isinstance(each, dict | list)), default=0
     )
     return kept
+
+
+def _has_huge_integer(value: object) -> bool:
+    pending = [value]
+    for each in pending:
+        if isinstance(each, dict | list):
+            pending += each.values() if isinstance(each, dict) else each
+    return any(isinstance(each, int) and abs(each) > _MAX_EXACT for each in pending)
+
+
+def _tell_apart(union: dict[str, Any], tag: str, root: Any) -> None:
+    """Makes a tagged `oneOf` an `anyOf`, since llguidance follows no `$ref` to see it disjoint.
+
+    Raises if the union is not one of objects whose tags differ, as pydantic writes them.
+    """
+    members, values = [], []
+    for member in union["oneOf"]:
+        if "$ref" in member:
+            _, definitions, name = member["$ref"].split("/")
+            member = root[definitions][name]
+        own = member["properties"][tag]
+        values += [own["const"]] if "const" in own else own["enum"]
+        members.append(member)
+    if len(set(values)) < len(values) or any(each["type"] != "object" for each in members):
+        raise ValueError(values)
+    for member in members:  # A tag with a default is not required, but without it all would match.
+        member["required"] = [*dict.fromkeys([*member.get("required", ()), tag])]
+    union["anyOf"] = union.pop("oneOf")
 
 
 def _says_nothing(key: str, value: object) -> bool:

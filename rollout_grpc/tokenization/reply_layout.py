@@ -76,8 +76,10 @@ class ReplyLayout:
         codec = self._codec
         declared = (codec.chat_format.response_template(with_tools=False) or {}).get("fields", {})
         source = f"{codec.chat_template} {declared}".replace("\\", "")
+        prompt = self._render(add_generation_prompt=True).rstrip()
         for known in _KNOWN_REASONING:
-            if known.close in source and known.open.partition(">")[0] in source:
+            is_named = known.close in source and known.open.partition(">")[0] in source
+            if is_named or prompt.endswith(known.open.rstrip()):
                 return self._with_whitespace(known)
         return None
 

@@ -6,6 +6,7 @@ cannot fail. The second reads one tool call, and a call that it cannot read is p
 
 from __future__ import annotations
 
+import json
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -26,6 +27,7 @@ _UNCLAIMED = "unclaimed"
 _ESCAPE = "\ufdd0"
 """Put inside a control token's text where ordinary tokens wrote it. Unicode never assigns it."""
 _CLOSING_TAG = regex.compile(r"</[^<>]*>")
+_NOT_FINITE = regex.compile(r'"(?:\\.|[^"\\]++)*+"(*SKIP)(*FAIL)|Infinity|NaN')
 
 
 class ToolCall(NamedTuple):
@@ -160,9 +162,10 @@ class ReplyParser:
         name, arguments = self._text.visible(function["name"]), function.get("arguments")
         if not name or ("arguments" not in function and len(function) > 1):
             raise ValueError("The call has no name, or its arguments are under another key.")
-        strict_json([name, arguments])
         if not isinstance(arguments, str):
-            arguments = strict_json({} if arguments is None else arguments)
+            text = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+            arguments = _NOT_FINITE.sub(_as_number, text)
+        strict_json([name, arguments])
         return ToolCall(name, self._text.visible(arguments) or "{}")
 
 
@@ -242,6 +245,13 @@ class _ControlText:
         text, self._pending = self._pending[:length], self._pending[length:]
         self._pending_start += length
         return str(self._any_control.sub(lambda match: _ESCAPE.join(match[0]), text))
+
+
+def _as_number(match: Any) -> str:
+    """JSON, and so a grammar, has numbers that are too large for a float. It has no NaN."""
+    if match[0] == "NaN":
+        raise ValueError("The call is not JSON.")
+    return "1e999"
 
 
 def _regions_only(template: Json) -> Json:

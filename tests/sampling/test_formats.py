@@ -5,7 +5,7 @@ import json
 import math
 import re
 import threading
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
@@ -74,6 +74,42 @@ def test_both_clients_take_a_pydantic_model_and_a_stream_adds_up(client, server)
     assert len(streamed.raw_logprobs) == len(sample.entropies) == len(sample.token_ids)
 
 
+class Sail(pydantic.BaseModel, extra="forbid"):
+    drive: Literal["sail"] = "sail"
+
+
+class Tow(pydantic.BaseModel, extra="forbid"):
+    drive: Literal["tug", "mule"]
+    by: "Drive"
+
+
+Drive = Annotated[Sail | Tow, pydantic.Field(discriminator="drive")]
+
+
+def test_a_tagged_union_of_pydantics_always_has_its_tag(client):
+    drive = pydantic.TypeAdapter(Drive)
+    schema = drive.json_schema() | {"x-guidance": {"whitespace_flexible": False}}
+    samples = client.generate([5], n=16, seed=0, temperature=9, json_schema=schema)
+    assert {type(drive.validate_json(sample.text)) for sample in samples} == {Sail, Tow}
+    schema["$defs"]["Sail"]["properties"]["drive"]["const"] = "tug"
+    with pytest.raises(InvalidRequestError, match="overlap"):
+        client.generate([5], json_schema=schema)
+
+
+def test_bounds_that_no_double_holds_are_kept(client):
+    for low, high in ((-(2**63), 2**63 - 1), (2**53, 2**53 + 1027), (-(10**30), -(2**53))):
+        schema = {"type": "integer", "minimum": low, "maximum": high}
+        samples = client.generate([5], n=8, seed=0, json_schema=schema, min_tokens=19)
+        assert all(low <= int(sample.text) <= high for sample in samples)
+
+
+def test_an_object_may_have_many_optional_properties(client):
+    properties = {f"p{at}": {"type": "null"} for at in range(600)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    samples = client.generate([5], n=8, seed=0, temperature=9, json_schema=schema, max_tokens=99)
+    assert any('"p' in sample.text for sample in samples)
+
+
 def test_whitespace_between_json_tokens_is_bounded(client):
     (space,) = tiny_tokenizer().encode(" ")
     schema = {"type": "array", "maxItems": 0}
@@ -129,6 +165,8 @@ def chain(length):
         ("json_schema", {"$ref": "#/$defs/none"}, "none"),
         ("json_schema", {"oneOf": [{"type": "number"}, {"type": "integer"}]}, "Use anyOf"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ("json_schema", {"enum": [{"id": 2**53 + 1}]}, "beyond 2..53 in its enum"),
+        ("json_schema", {"type": "integer", "minimum": 2**53 + 1}, "beyond 2..53 in its minimum"),
         ("json_schema", {"x-guidance": {"lenient": True}}, "x-guidance"),
         ("json_schema", nested(200), "too deeply"),
         ("json_schema", nested(5000), "not valid JSON"),
@@ -189,11 +227,13 @@ def test_the_cache_forgets_the_grammar_that_was_used_least_lately(monkeypatch):
     assert (a is a_again is a_still, b is b_anew) == (True, False)
 
 
-def test_with_sentencepiece_and_with_tags_that_are_added_tokens(tmp_path):
+def test_with_sentencepiece_and_with_tags_that_are_added_tokens(tmp_path, monkeypatch):
     tokenizer = sentencepiece_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
     model = tiny_model(vocab_size=320, eos_token_id=tokenizer.eos_token_id)
     engine = SteppedEngine(save_checkpoint(model, tmp_path, tokenizer))
+    monkeypatch.delattr(grammar, "from_tokenizer")  # These hold the GIL, and so would stall a step.
+    monkeypatch.delattr(grammar, "TokenizerWrapper")
     for pattern in (" the (boat|red) is é[0-9]", "<think>[a-e]{1,5}</think> is (red|7)"):
         for seed in range(4):
             assert re.fullmatch(pattern, engine.generate("the", regex=pattern, seed=seed).text)

@@ -201,6 +201,11 @@ def test_a_sound_call_after_a_broken_one_is_still_a_call():
     assert parse(codec_for("qwen3"), f"{broken}\n{sound}") == (broken, "", [("tally", "{}")])
 
 
+def test_a_number_beyond_any_float_is_still_json():
+    call = '<tool_call>{"name": "tally", "arguments": {"NaN \\" NaN": -9e400}}</tool_call>'
+    assert parse(codec_for("qwen3"), call)[2] == [("tally", '{"NaN \\" NaN": -1e999}')]
+
+
 XML_CALL = "<tool_call>\n<function=tally>\n<parameter=kind>\n{}\n</function>\n</tool_call>"
 
 

@@ -112,7 +112,7 @@ def test_a_mutated_body_never_gets_a_5xx(served, path):
         check(reply)
         statuses.add(reply.status_code)
     assert 400 in statuses
-    assert 200 in statuses or "lora" in path
+    assert served.http.post(path, json=VALID[path]).status_code == 200 or "lora" in path
 
 
 @pytest.mark.parametrize(
