@@ -10,7 +10,7 @@ import pytest
 from transformers.image_utils import make_flat_list_of_images
 
 from rollout_client.calls import join_samples
-from rollout_grpc.cluster.replicas import buckets, link, messages
+from rollout_grpc.cluster.replicas import broadcast, buckets, link, messages
 from rollout_grpc.core.errors import (
     InvalidRequestError,
     OverloadedError,
@@ -171,10 +171,11 @@ def test_bad_repeated_and_delta_updates_act_alike_on_a_deep_tree(folder, models)
 
 def test_an_update_of_many_buckets_arrives_and_is_passed_on_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(broadcast, "_BUCKETS_UNDER_WAY", 2)
     old, new = (tiny_model(seed=seed, vocab_size=110_000) for seed in range(2))
     with running_fleet(save_checkpoint(old, tmp_path), count=3) as rig:
         rig.client.push_weights(new)
-        assert rig.actors[2].heard.count("write") > 8  # More than may be under way at once.
+        assert rig.actors[2].heard.count("write") > 4
         rig.actors[2].kill()
         wait_until_back(rig.client, restarts=1)
         assert_all_serve(rig.client, new, 1)
