@@ -1,5 +1,6 @@
 """Grammars, with llguidance: compiled once on threads of their own, and followed by each sample."""
 
+import json
 import math
 import re
 import threading
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.hf import from_tokenizer
 
 from rollout_grpc.core.generation import GenerateRequest, Grammar, SamplingParams
 from rollout_grpc.sampling.edits import LogitEdits
@@ -88,8 +88,10 @@ class GrammarCompiler:
         self._cache_lock, self._tokenizer_lock = threading.Lock(), threading.Lock()
 
     def index_vocabulary(self) -> None:
-        """Before serving: llguidance holds the GIL for it, up to seconds. A fault here waits for
-        the first grammar, since a model whose tokenizer it cannot read is still served."""
+        """Call it before serving, since llguidance holds the GIL for it, up to seconds.
+
+        It raises nothing: if llguidance cannot read the tokenizer, only grammars are refused.
+        """
 
         def index() -> list[LLTokenizer]:
             with self._tokenizer_lock:
@@ -147,17 +149,22 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
+        """Less the added tokens that the model lacks, as Gemma 3's text models do one."""
         served: Any = self._codec.tokenizer
-        return from_tokenizer(served, self._vocab_size, sorted(self._end_ids))
+        parts = json.loads(served.backend_tokenizer.to_str())
+        added = [token for token in parts["added_tokens"] if token["id"] < self._vocab_size]
+        parts |= {"added_tokens": added, "padding": None, "truncation": None}
+        return LLTokenizer(json.dumps(parts), self._vocab_size, sorted(self._end_ids))
 
     @cached_property
     def _with_tags_as_text(self) -> LLTokenizer:
         """Here a token is special only if a sample's text leaves it out."""
         plain, special = self._tokenizer, self._codec.special_tokens.keys() | self._end_ids
-        if self._codec.tags.keys() <= special:
+        tags = {at: tag for at, tag in self._codec.tags.items() if at < self._vocab_size}
+        if tags.keys() <= special:
             return plain
         pieces = _Pieces(plain)
-        for number, tag in self._codec.tags.items():
+        for number, tag in tags.items():
             pieces.tokens[number] = b"\xff" * (number in special) + tag.encode()
         return LLTokenizer(TokenizerWrapper(pieces), eos_token=sorted(self._end_ids))
 

@@ -230,10 +230,10 @@ def test_the_cache_forgets_the_grammar_that_was_used_least_lately(monkeypatch):
 def test_with_sentencepiece_and_with_tags_that_are_added_tokens(tmp_path, monkeypatch):
     tokenizer = sentencepiece_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
-    model = tiny_model(vocab_size=320, eos_token_id=tokenizer.eos_token_id)
+    model = tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    tokenizer.add_tokens(["<unknown_to_the_model>"])
     engine = SteppedEngine(save_checkpoint(model, tmp_path, tokenizer))
-    monkeypatch.delattr(grammar, "from_tokenizer")  # These hold the GIL, and so would stall a step.
-    monkeypatch.delattr(grammar, "TokenizerWrapper")
+    monkeypatch.delattr(grammar, "LLTokenizer")  # It holds the GIL, and so would stall a step.
     for pattern in (" the (boat|red) is é[0-9]", "<think>[a-e]{1,5}</think> is (red|7)"):
         for seed in range(4):
             assert re.fullmatch(pattern, engine.generate("the", regex=pattern, seed=seed).text)
