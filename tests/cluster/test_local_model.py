@@ -1,9 +1,16 @@
 """The tuned kernels on shards, for each kind of exchange that transformers' plans have."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import torch.distributed as dist
 
+from rollout_grpc.cluster.tensor_parallel import collectives
 from rollout_grpc.cluster.tensor_parallel.adapters import AdapterCutter
+from rollout_grpc.cluster.tensor_parallel.channel import Channel
+from rollout_grpc.cluster.tensor_parallel.collectives import Collectives
 from rollout_grpc.cluster.tensor_parallel.joining import load_options
 from rollout_grpc.cluster.tensor_parallel.local_model import local_model
 from rollout_grpc.model.loading import Checkpoint
@@ -24,11 +31,19 @@ CONFIG = RunnerConfig(
 )
 
 
+def collectives_in(folder):
+    rank = dist.get_rank()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        dist.broadcast_object_list(addresses := [listener.getsockname()])
+        connection = socket.create_connection(addresses[0]) if rank else listener.accept()[0]
+    return Collectives(folder, rank, 2, [Channel(connection)])
+
+
 @torch.no_grad()
 def adapted_logits(folder, dtype, factors):
     checkpoint = Checkpoint(folder, trust_remote_code=False)
     model = checkpoint.load_model(dtype, torch.device("cpu"), **load_options(2, checkpoint.config))
-    served = local_model(model)
+    served = local_model(model, collectives_in(folder))
     runner = select_runner(served, None, CONFIG, lambda _: None).runner
     lora = AdapterCutter(model, served, runner).cut(Lora(factors))
     runner.allocate(len(TOKENS))
@@ -65,3 +80,21 @@ def test_shards_with_an_adapter_give_the_merged_models_logits(
     logits = torch.tensor(logits)
     error = (logits - right[-len(logits) :]).norm() / logits.norm()
     assert error < (1e-4 if dtype is torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("rows", [0, 1, 50])
+def test_ranks_sum_and_gather_more_than_a_slot_holds(size, rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(collectives, "_SLOT_BYTES", 64)
+    parts = torch.arange(size * rows * 7.0).view(size, 1, rows, 7)
+    pairs = [[Channel(end) for end in socket.socketpair()] for _ in range(size - 1)]
+
+    def run(rank):
+        channels = [pairs[rank - 1][1]] if rank else [own for own, _ in pairs]
+        ranks = Collectives(str(tmp_path), rank, size, channels)
+        return ranks.gather(parts[rank]), ranks.sum(parts[rank].clone())
+
+    with ThreadPoolExecutor(size) as pool:
+        for whole, total in pool.map(run, range(size)):
+            assert whole.equal(torch.cat(tuple(parts), -1))
+            assert total.equal(parts.sum(0))

@@ -16,7 +16,7 @@ from rollout_grpc.cluster.tensor_parallel import joining
 from rollout_grpc.cluster.tensor_parallel.adapters import AdapterCutter
 from rollout_grpc.cluster.tensor_parallel.driver import Driver, OutOfStep
 from rollout_grpc.cluster.tensor_parallel.group import Group
-from rollout_grpc.cluster.tensor_parallel.local_model import local_model
+from rollout_grpc.cluster.tensor_parallel.local_model import served_model
 from rollout_grpc.cluster.tensor_parallel.shards import ShardedMemory, share_held
 from rollout_grpc.core.errors import RolloutError, ServerError, StartupError
 from rollout_grpc.engine.build import EngineParts, Hooks, build_engine
@@ -86,7 +86,7 @@ def _build(
 
     def serve(loaded: PreTrainedModel) -> PreTrainedModel:
         nonlocal model, served
-        model, served = loaded, loaded if options.portable else local_model(loaded)
+        model, served = loaded, served_model(loaded, options, group.membership, group.steps)
         return served
 
     def drive(runner: Runner) -> Runner:

@@ -8,16 +8,20 @@ with the original, which the updates go on using.
 import copy
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from rollout_grpc.cluster.tensor_parallel.layout import Layout, group_of
+from rollout_grpc.cluster.tensor_parallel.channel import Channel
+from rollout_grpc.cluster.tensor_parallel.collectives import Collectives
+from rollout_grpc.cluster.tensor_parallel.group import Membership
+from rollout_grpc.cluster.tensor_parallel.layout import Layout
+from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.conventions import dtype_of
 from rollout_grpc.ops.exchanges import Exchange, OutputSum
 from rollout_grpc.runners.selection.parity import agree
@@ -32,9 +36,18 @@ _SPLIT_AND_SUM = {"rowwise_split_input", "rowwise_rep"}
 _EXPERTS = {"ep_dispatch_experts"}
 
 
-def local_model(model: PreTrainedModel) -> PreTrainedModel:
+def served_model(
+    model: PreTrainedModel, options: EngineOptions, member: Membership, steps: Sequence[Channel]
+) -> PreTrainedModel:
+    """What a rank's runner calls. `steps` are its channels for the engine's thread."""
+    if options.portable:
+        return model
+    return local_model(model, Collectives(member.folder, member.rank, member.size, steps))
+
+
+def local_model(model: PreTrainedModel, ranks: Collectives) -> PreTrainedModel:
     """All ranks call it together. It gives `model` itself if the copy does not reproduce it."""
-    local: PreTrainedModel = _copy(model, "", {**model.tp_plan, **model.ep_plan})
+    local: PreTrainedModel = _copy(model, "", {**model.tp_plan, **model.ep_plan}, ranks)
     tokens = torch.arange(1, 9)[None]
     own = model(input_ids=tokens, use_cache=False).logits
     try:
@@ -46,7 +59,7 @@ def local_model(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def _copy(module: nn.Module, name: str, plan: Mapping[str, str]) -> Any:
+def _copy(module: nn.Module, name: str, plan: Mapping[str, str], ranks: Collectives) -> Any:
     style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
     is_linear = type(module) is nn.Linear
     known = style in _NONE | _EXPERTS or (is_linear and style in _GATHER | _SUM | _SPLIT_AND_SUM)
@@ -55,7 +68,7 @@ def _copy(module: nn.Module, name: str, plan: Mapping[str, str]) -> Any:
     local: Any = copy.copy(module)
     vars(local).update({k: v.copy() for k, v in vars(module).items() if isinstance(v, dict)})
     for key, child in module._modules.items():
-        local._modules[key] = child and _copy(child, f"{name}.{key}".lstrip("."), plan)
+        local._modules[key] = child and _copy(child, f"{name}.{key}".lstrip("."), plan, ranks)
     if not known:
         return local
     vars(local).pop("forward", None)
@@ -67,43 +80,40 @@ def _copy(module: nn.Module, name: str, plan: Mapping[str, str]) -> Any:
     if is_linear:
         local.out_features, local.in_features = local.weight.shape
     if shards and style:
-        _add_exchanges(local, style, next(iter(shards.values())))
+        _add_exchanges(local, style, next(iter(shards.values())), ranks)
     return local
 
 
-def _add_exchanges(module: Any, style: str, weight: DTensor) -> None:
+def _add_exchanges(module: Any, style: str, weight: DTensor, ranks: Collectives) -> None:
     if style in _GATHER:
-        module.register_forward_hook(_GatherOutput(weight))
+        module.register_forward_hook(_GatherOutput(ranks, weight.shape[0]))
     elif style in _SUM | _SPLIT_AND_SUM:
         if style in _SPLIT_AND_SUM:
             module.register_forward_pre_hook(_SplitInput(weight))
-        module.register_forward_hook(_Sum(weight, module.bias))
+        module.register_forward_hook(_Sum(ranks, module.bias))
         module.bias = None
     elif style in _EXPERTS:
         module.register_forward_pre_hook(_OwnExperts(weight))
-        module.register_forward_hook(_Sum(weight, None))
+        module.register_forward_hook(_Sum(ranks, None))
 
 
 class _Sum(OutputSum):
-    def __init__(self, weight: DTensor, bias: torch.Tensor | None) -> None:
-        self._group, self._bias = group_of(weight), bias
+    def __init__(self, ranks: Collectives, bias: torch.Tensor | None) -> None:
+        self._ranks, self._bias = ranks, bias
 
     def of(self, part: torch.Tensor) -> torch.Tensor:
-        distributed.all_reduce(part := part.contiguous(), group=self._group)
-        return part if self._bias is None else part.add_(self._bias)
+        total = self._ranks.sum(part)
+        return total if self._bias is None else total.add_(self._bias)
 
 
 class _GatherOutput(Exchange):
-    def __init__(self, weight: DTensor) -> None:
-        self._group, self._outputs = group_of(weight), weight.shape[0]
+    def __init__(self, ranks: Collectives, outputs: int) -> None:
+        self._ranks, self._outputs = ranks, outputs
 
     def __call__(self, module: nn.Module, inputs: object, part: torch.Tensor) -> torch.Tensor:
-        size = self._group.size()
-        if short := -(-self._outputs // size) - part.shape[-1]:
+        if short := -(-self._outputs // self._ranks.size) - part.shape[-1]:
             part = functional.pad(part, (0, short))
-        parts = [torch.empty_like(part) for _ in range(size)]
-        distributed.all_gather(parts, part.contiguous(), group=self._group)
-        return torch.cat(parts, -1)[..., : self._outputs].contiguous()
+        return self._ranks.gather(part)[..., : self._outputs].contiguous()
 
 
 class _SplitInput(Exchange):

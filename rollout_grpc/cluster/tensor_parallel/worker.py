@@ -27,7 +27,7 @@ def _follow(
     from rollout_grpc.cluster.tensor_parallel import joining
     from rollout_grpc.cluster.tensor_parallel.adapters import AdapterCutter
     from rollout_grpc.cluster.tensor_parallel.driver import RankWorker
-    from rollout_grpc.cluster.tensor_parallel.local_model import local_model
+    from rollout_grpc.cluster.tensor_parallel.local_model import served_model
     from rollout_grpc.cluster.tensor_parallel.shards import Shards
     from rollout_grpc.engine.build import Hooks, build_engine
     from rollout_grpc.runners.interface import Runner
@@ -51,7 +51,7 @@ def _follow(
 
     def serve(loaded: PreTrainedModel) -> PreTrainedModel:
         nonlocal model, served
-        model, served = loaded, loaded if options.portable else local_model(loaded)
+        model, served = loaded, served_model(loaded, options, membership, [steps])
         return served
 
     def serve_steps(runner: Runner) -> NoReturn:
