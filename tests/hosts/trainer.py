@@ -73,7 +73,8 @@ class Faults(TrainerCallback):
 
     def cut_replica_in_sampling(self):
         client, version = self.client, self.client.info().policy_version
-        asked = [[index, *PROMPT] for index in range(4)]
+        # Unlike those of `assert_all_serve`, which would follow these to one replica.
+        asked = [[250 + index, *PROMPT] for index in range(4)]
         streams = [client.stream(prompt, max_tokens=400, ignore_eos=True) for prompt in asked]
         with ThreadPoolExecutor(len(streams)) as pool:
             firsts = list(pool.map(next, streams))
