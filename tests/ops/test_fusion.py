@@ -102,6 +102,11 @@ def test_the_native_runner_has_the_parts_and_the_adapters_too(calls, tmp_path):
     load(engine, "a", trainer)
     assert follows(engine.generate(PROMPT, adapter="a", max_tokens=3), trainer)
     assert all(calls[name] for name in ("blocks", "norm", "adapt"))
+    kernels = engine.engine._runner._operators._kernels
+    assert len(kernels.room(0))
+    engine.engine.sleep(SleepLevel.CACHE)
+    engine.step()
+    assert not len(kernels.room(0))
 
 
 @pytest.mark.parametrize("build", [tiny_model, tiny_moe])

@@ -60,6 +60,7 @@ class HFCacheRunner:
     ) -> None:
         self._caller = ModelCaller(model, support.batching, operators, recorder, vision)
         self._support, self._vision, self._device = support, vision, model.device
+        self._operators = operators
         self._epoch = 0
         """A cache from an earlier one may be that of older weights, so no twin gets a copy."""
         self._threshold = rotary_threshold(model.config)
@@ -81,7 +82,8 @@ class HFCacheRunner:
         )
 
     def allocate(self, slots: int, states: int = 0) -> None:
-        """Caches come and go with their sequences."""
+        """Caches come and go with their sequences. A sleep frees the kernels' scratch memory."""
+        self._operators.release()
 
     def forget(self) -> None:
         self._epoch += 1
