@@ -18,6 +18,7 @@ from rollout_grpc.scheduling.plan import Span
 from tests.engine.test_adapters import load
 from tests.families.checks import check_batches
 from tests.families.shrinking import VOCAB_SIZE, build
+from tests.ops.test_kernels import TARGETS as INSTRUCTION_SETS
 from tests.support.engines import SteppedEngine
 from tests.support.models import oracle_logprobs
 from tests.support.weights import lora_model
@@ -226,7 +227,8 @@ def test_the_kernel_equals_the_portable_scan_and_ignores_its_batch(delta, value_
 
     together = [[(0, range(11)), (1, range(12, 14))], [(0, range(11, 12)), (1, range(14, 24))]]
     alone = [[(1, range(12, 24))], [(0, range(12))]]
-    kernels = load_kernels(torch.float32)
-    got = run(KernelRecurrence(kernels), together)
-    assert (got - run(Recurrence(), alone)).abs().max() < 1e-5
-    assert got.equal(run(KernelRecurrence(kernels), alone))
+    right = run(Recurrence(), alone)
+    for kernels in (load_kernels(torch.float32, target) for target in INSTRUCTION_SETS):
+        got = run(KernelRecurrence(kernels), together)
+        assert (got - right).abs().max() < 1e-5
+        assert got.equal(run(KernelRecurrence(kernels), alone))
