@@ -129,9 +129,10 @@ def main():
     tuned = collections.defaultdict(list)
     for name, (kind, note) in outcomes.items():
         if kind in SERVED and "+" not in name:
-            tuned[kind, re.match("[^;(]*", note)[0].strip()].append(name)
-    for (kind, parts), families in sorted(tuned.items()):
-        print(f"{len(families)} {kind}, {parts}: {' '.join(families)}")
+            for part in re.match("tuned: ([^;(]*)", note)[1].strip().split(", "):
+                tuned[part].append(name)
+    for part, families in sorted(tuned.items()):
+        print(f"{len(families)} with tuned {part}: {' '.join(families)}")
     counts = collections.Counter(kind for name, (kind, _) in outcomes.items() if "+" not in name)
     built, served = counts.total() - counts[UNBUILT], sum(counts[kind] for kind in SERVED)
     print(
