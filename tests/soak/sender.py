@@ -26,8 +26,8 @@ def running_sender(address, sender, *flags):
 def send_small_batches(set_value=setattr):
     """So that a tiny model's update has many messages to be cut off between."""
     set_value(reader, "CHUNK_BYTES", 4096)
-    set_value(batches.InlineOutlet, "capacity", 8192)
-    set_value(batches.RingOutlet, "capacity", 8192)
+    for outlet in (batches.InlineOutlet, batches.RelayOutlet, batches.RingOutlet):
+        set_value(outlet, "capacity", 8192)
 
 
 def _raise_after_message(number, fault):

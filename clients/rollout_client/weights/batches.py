@@ -9,6 +9,7 @@ import xxhash
 
 from rollout_client.weights.calls import UpdateCall
 from rollout_client.weights.cuda_ipc import GpuOutlet
+from rollout_client.weights.reader import chunks_of
 from rollout_client.weights.relay import RelayCall
 from rollout_client.weights.tensors import Tensor, is_torch_tensor
 from rollout_grpc.core.weights import DType, TensorSpec
@@ -24,29 +25,50 @@ if TYPE_CHECKING:
 
 class Outlet(Protocol):
     capacity: int
+    borrowed: int
+    """How many bytes of the next batch's payload are still the caller's own memory."""
 
     def write(self, at: int, data: memoryview) -> None:
-        """Copies `data` into the next batch's payload."""
+        """Adds `data` to the next batch's payload."""
+
+    def copy_borrowed(self) -> None: ...
 
     def send(self, batch: pb.WeightBatch, size: int) -> None: ...
 
 
 class InlineOutlet:
-    capacity = 2 << 20
+    """gRPC takes only `bytes`. Making those is the one copy that most of a tensor needs."""
+
+    # A message costs both ends about as much as copying it, so they are large. They stay under
+    # gRPC's usual limit of 4 MiB, which a proxy may have.
+    capacity = 7 << 19
 
     def __init__(self, call: UpdateCall | RelayCall) -> None:
+        self.borrowed = 0
         self._call = call
-        self._payload = memoryview(bytearray(self.capacity))
+        self._copies: list[bytes] = []
+        self._views: list[memoryview] = []
 
     def write(self, at: int, data: memoryview) -> None:
-        _copy(data, self._payload[at:])
+        self._views.append(data)
+        self.borrowed += len(data)
+
+    def copy_borrowed(self) -> None:
+        self._copies.append(b"".join(self._views))
+        self._views, self.borrowed = [], 0
 
     def send(self, batch: pb.WeightBatch, size: int) -> None:
-        self._call.send(serialize_batch(batch, [self._payload[:size]]))
+        message = serialize_batch(batch, [*self._copies, *self._views])
+        self._copies, self._views, self.borrowed = [], [], 0
+        self._call.send(message)
+
+
+class RelayOutlet(InlineOutlet):
+    capacity = 2 << 20  # A sender holds a batch for each replica.
 
 
 class RingOutlet:
-    capacity = SLOT_BYTES
+    capacity, borrowed = SLOT_BYTES, 0
 
     def __init__(self, call: UpdateCall, ring: Ring, gpu: GpuOutlet) -> None:
         self.gpu = gpu
@@ -55,7 +77,12 @@ class RingOutlet:
         self._slot = 0
 
     def write(self, at: int, data: memoryview) -> None:
-        _copy(data, self._ring.slot(self._slot)[at:])
+        # Unlike a memoryview's own assignment, numpy lets the other threads run meanwhile.
+        target = np.frombuffer(self._ring.slot(self._slot), np.uint8, len(data), at)
+        target[:] = np.frombuffer(data, np.uint8)
+
+    def copy_borrowed(self) -> None:
+        pass
 
     def write_on_gpu(self, at: int, values: torch.Tensor) -> None:
         self.gpu.write(self._slot, at, values)
@@ -88,20 +115,13 @@ class BatchWriter:
         self._offset = 0
 
     def write(self, data: memoryview, delta_span: int = 0) -> None:
-        """Keeps no reference to `data`."""
-        span = delta_span or len(data)
-        self._make_room(span)
-        self._batch.chunks.add(
-            tensor=self._tensor,
-            offset=self._offset,
-            size=len(data),
-            checksum=xxhash.xxh3_64_intdigest(data),
-            delta_span=delta_span,
-        )
-        self._outlet.write(self._size, data)
-        self._size += len(data)
-        self._span += span
-        self._offset += span
+        """One delta, or bytes of any length. Keeps no reference to `data`."""
+        for chunk in [data] if delta_span else chunks_of(data):
+            self._add_chunk(chunk, delta_span)
+        if 2 * self._outlet.borrowed >= self._outlet.capacity:
+            self.flush()
+        else:
+            self._outlet.copy_borrowed()
 
     def takes_on_gpu(self, tensor: Tensor) -> TypeGuard[torch.Tensor]:
         outlet = self._outlet
@@ -134,13 +154,23 @@ class BatchWriter:
         self._batch = pb.WeightBatch()
         self._size = self._gpu_size = self._span = 0
 
+    def _add_chunk(self, data: memoryview, delta_span: int) -> None:
+        span = delta_span or len(data)
+        self._make_room(span)
+        self._batch.chunks.add(
+            tensor=self._tensor,
+            offset=self._offset,
+            size=len(data),
+            checksum=xxhash.xxh3_64_intdigest(data),
+            delta_span=delta_span,
+        )
+        self._outlet.write(self._size, data)
+        self._size += len(data)
+        self._span += span
+        self._offset += span
+
     def _make_room(self, span: int) -> None:
         # A delta counts as the bytes that it stands for, so that the server is not kept waiting.
         entries = len(self._batch.tensors) + len(self._batch.chunks)
         if self._span + span > self._outlet.capacity or entries == MAX_BATCH_ENTRIES:
             self.flush()
-
-
-def _copy(source: memoryview, target: memoryview) -> None:
-    # Unlike a memoryview's own assignment, numpy lets the other threads run meanwhile.
-    np.frombuffer(target, np.uint8, len(source))[:] = np.frombuffer(source, np.uint8)

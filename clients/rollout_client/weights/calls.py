@@ -23,7 +23,7 @@ from rollout_grpc.wire.weights import (
 )
 
 _METHOD = f"/{pb.DESCRIPTOR.services_by_name['RolloutService'].full_name}/StreamWeights"
-_QUEUED_MESSAGES = 3
+_QUEUED_MESSAGES = 2
 _POLL_SECONDS = 0.0002
 
 

@@ -13,7 +13,7 @@ from rollout_client.connection import Connection
 from rollout_client.retries import Attempts
 from rollout_client.weights.adapters import Form, choose_form
 from rollout_client.weights.bases import Bases
-from rollout_client.weights.batches import BatchWriter, InlineOutlet, RingOutlet
+from rollout_client.weights.batches import BatchWriter, InlineOutlet, RelayOutlet, RingOutlet
 from rollout_client.weights.calls import UpdateCall, describe_weights
 from rollout_client.weights.cancellation import Cancellation
 from rollout_client.weights.cuda_ipc import GpuOutlet
@@ -191,8 +191,8 @@ class _Push:
             checkpoint_first=self.manifest.checkpoint and not adapter,
         )
         with contextlib.closing(GpuOutlet(call.gpu_offer)) as gpu:
-            outlet = RingOutlet(call, ring, gpu) if ring else InlineOutlet(self._relay or call)
-            writer = BatchWriter(outlet)
+            inline = RelayOutlet(self._relay) if self._relay else InlineOutlet(call)
+            writer = BatchWriter(RingOutlet(call, ring, gpu) if ring else inline)
             if adapter:
                 send_factors(writer, self.source, self.senders, catalog)
             elif delta or (may_use_deltas and bases.pay_for(served, share_of_host)):

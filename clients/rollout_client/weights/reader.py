@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # A chunk stays in the processor's cache between its checksum and its copy, at both ends.
 CHUNK_BYTES = 512 << 10
-_SCRATCH_BYTES = 8 << 20
+_PIECE_BYTES = 8 << 20
 
 
 class ChunkReader:
@@ -27,34 +27,40 @@ class ChunkReader:
 
     def chunks(self, tensor: Tensor, dtype: DType) -> Iterator[memoryview]:
         """Each chunk is valid until the next is pulled."""
-        if isinstance(tensor, np.ndarray):
-            return _array_chunks(tensor, dtype)
-        return self._tensor_chunks(tensor, dtype)
+        return (chunk for piece in self.pieces(tensor, dtype) for chunk in chunks_of(piece))
 
-    def _tensor_chunks(self, tensor: torch.Tensor, dtype: DType) -> Iterator[memoryview]:
+    def pieces(self, tensor: Tensor, dtype: DType) -> Iterator[memoryview]:
+        """Runs of several chunks. Each is valid until the next is pulled."""
+        if isinstance(tensor, np.ndarray):
+            return _array_pieces(tensor, dtype)
+        return self._tensor_pieces(tensor, dtype)
+
+    def _tensor_pieces(self, tensor: torch.Tensor, dtype: DType) -> Iterator[memoryview]:
         import torch
 
         values = tensor.detach().contiguous().view(-1)
         wanted = getattr(torch, dtype.value)
-        step = _SCRATCH_BYTES // dtype.itemsize
+        step = _PIECE_BYTES // dtype.itemsize
         for start in range(0, len(values), step):
             piece = values[start : start + step]
             if not piece.is_cpu or piece.dtype != wanted:
                 if self._scratch is None:
                     self._scratch = torch.empty(
-                        _SCRATCH_BYTES, dtype=torch.uint8, device="cpu", pin_memory=piece.is_cuda
+                        _PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=piece.is_cuda
                     )
                 piece = self._scratch.view(wanted)[: len(piece)].copy_(piece)
-            data = piece.view(torch.uint8).numpy().data
-            for offset in range(0, len(data), CHUNK_BYTES):
-                yield data[offset : offset + CHUNK_BYTES]
+            yield piece.view(torch.uint8).numpy().data
 
 
-def _array_chunks(array: NDArray[Any], dtype: DType) -> Iterator[memoryview]:
+def chunks_of(piece: memoryview) -> Iterator[memoryview]:
+    return (piece[at : at + CHUNK_BYTES] for at in range(0, len(piece), CHUNK_BYTES))
+
+
+def _array_pieces(array: NDArray[Any], dtype: DType) -> Iterator[memoryview]:
     import ml_dtypes  # noqa: F401  It gives numpy the name "bfloat16".
 
     values = array.ravel()
-    step = CHUNK_BYTES // dtype.itemsize
+    step = _PIECE_BYTES // dtype.itemsize
     for start in range(0, len(values), step):
         # The server refuses what has overflowed, and names the tensor.
         with np.errstate(over="ignore", invalid="ignore"):

@@ -58,5 +58,5 @@ def _send_whole(
     own = dtype_of(values)
     dtype = own if own.itemsize < served.itemsize else served
     writer.declare(TensorSpec(name, dtype, share.shape, slice=share.slice))
-    for chunk in reader.chunks(values, dtype):
-        writer.write(chunk)
+    for piece in reader.pieces(values, dtype):
+        writer.write(piece)

@@ -46,7 +46,7 @@ def test_a_large_update_arrives_without_a_second_copy_in_the_sender(shared_memor
         tracemalloc.stop()
         assert holds(served.model, snapshot(new))
         assert (update.shared_memory, update.delta_tensors) == (shared_memory, 0)
-        assert peak < update.bytes_received / 2
+        assert peak < update.bytes_received * 0.75  # The messages under way, at both ends.
 
 
 @needs_linux
