@@ -47,6 +47,7 @@ class Faults(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, *_, **__):
         """The model has the weights that the server serves."""
         self.stages[state.global_step]()
+        self.previous = self.snapshot()
 
     def note_traffic(self):
         self.before = {host: self.network.traffic(host) for host in IPS}
@@ -138,16 +139,17 @@ def main(name, folder):
         config = grpo_config(folder / "run", **settings, vllm_server_timeout=300)
         trainer = GRPOTrainer(str(folder / "model"), low_ids, config, train_dataset=prompts())
         trainer.add_callback(faults := Faults(Network(name), client, trainer.model))
-        first = faults.snapshot()
         trainer.train()
         gaps = [step[GAP] for step in steps(trainer)]
         assert len(gaps) == len(faults.stages)
         assert max(gaps) < TOLERANCE
-        # The steps were large enough for a wrong version to show.
-        (sample,) = client.generate(PROMPT, max_tokens=8, ignore_eos=True)
-        stale = oracle_logprobs(first, PROMPT, sample.token_ids)
-        assert max(abs(a - b) for a, b in zip(stale, sample.logprobs, strict=True)) > 50 * TOLERANCE
-        say(f"passed: {len(gaps)} steps, and no logprob was off by more than {max(gaps):.1e}")
+        # Even the last step, which is the smallest, is large enough for a wrong version to show.
+        (sample,) = client.generate(PROMPT, max_tokens=32, ignore_eos=True, seed=0)
+        stale = oracle_logprobs(faults.previous, PROMPT, sample.token_ids)
+        step = max(abs(a - b) for a, b in zip(stale, sample.logprobs, strict=True))
+        say(f"no logprob was off by more than {max(gaps):.1e}; one version's change is {step:.1e}")
+        assert step > 10 * max(gaps)
+        say(f"passed, after {len(gaps)} steps")
 
 
 if __name__ == "__main__":
