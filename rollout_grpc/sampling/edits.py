@@ -112,7 +112,8 @@ class LogitEdits:
 
 @cache
 def _mask_threads() -> LLExecutor:
-    return LLExecutor(min(_MAX_MASK_THREADS, torch.get_num_threads()))
+    """Fewer than torch's, whose own go on spinning after a forward pass."""
+    return LLExecutor(min(_MAX_MASK_THREADS, max(1, torch.get_num_threads() // 2)))
 
 
 def _mask(scores: torch.Tensor, masks: dict[int, Bitmask]) -> None:

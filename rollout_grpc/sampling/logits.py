@@ -1,5 +1,6 @@
 """The steps that sampling and scoring have in common."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from torch.nn import functional
 from rollout_grpc.model.devices import to_device, to_host
 
 BLOCK = 256
+LEAST_SCORE = -80.0
+"""A CPU's `exp` is ten times slower on scores far below this, and so on masked ones."""
 
 
 class Top(NamedTuple):
@@ -58,6 +61,12 @@ def temper(logits: torch.Tensor, temperatures: NDArray[np.float64]) -> None:
 def bounded(temperatures: NDArray[np.float64]) -> NDArray[np.float64]:
     """Beyond these bounds a quotient would leave float32, and no sample changes any more."""
     return temperatures.clip(1e-30, 1e30)
+
+
+def masked_weights(scores: torch.Tensor) -> torch.Tensor:
+    """`exp`, for rows that peak at 0 and may be mostly -inf."""
+    weights = scores.clamp(min=LEAST_SCORE).exp_()
+    return torch.threshold_(weights, 2 * math.exp(LEAST_SCORE), 0)
 
 
 def in_blocks(weights: torch.Tensor) -> torch.Tensor:

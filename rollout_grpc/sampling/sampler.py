@@ -16,7 +16,14 @@ from numpy.typing import NDArray
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.devices import to_device, to_host
 from rollout_grpc.sampling.edits import LogitEdits
-from rollout_grpc.sampling.logits import Top, TopRows, most_likely, select_rows, temper
+from rollout_grpc.sampling.logits import (
+    Top,
+    TopRows,
+    masked_weights,
+    most_likely,
+    select_rows,
+    temper,
+)
 from rollout_grpc.sampling.processors import LogitsProcessor
 from rollout_grpc.sampling.randomness import choose
 from rollout_grpc.sampling.raw import RawDistribution
@@ -25,6 +32,8 @@ from rollout_grpc.sampling.truncation import shortlist_width, truncate
 Mask = NDArray[np.int32]
 """The tokens that the masks and truncation left. Empty for the whole vocabulary."""
 NO_MASK = np.empty(0, np.int32)
+_MASKED = -1
+"""In place of a shortlist's width, for rows that are masked and not truncated."""
 
 
 @dataclass(slots=True)
@@ -132,7 +141,7 @@ class Sampling:
         self._greedy = temperatures == 0
         temper(scores, temperatures + self._greedy)
         self._top_counts = [each.top_logprobs for each in settings]
-        rows_by_width = self._group_by_width(edits.forced, shortlists)
+        rows_by_width = self._group_by_width(edits, shortlists)
         self._uniforms = to_device(uniforms, self._device)
 
         self.token_ids = scores.new_empty(len(scores), dtype=torch.int64)
@@ -142,8 +151,9 @@ class Sampling:
             width = min(rows_by_width)
             rows = sorted(rows_by_width.pop(width))
             part = select_rows(scores, rows)
-            if not width:
-                tokens, values = self._sample_whole(part, rows, edits.forced)
+            if width <= 0:
+                weights = masked_weights(part) if width == _MASKED else part.exp()
+                tokens, values = self._sample_whole(part, weights, rows, edits.forced)
             else:
                 tokens, values, cut_short = self._sample_truncated(part, rows, width)
                 if cut_short:
@@ -167,29 +177,33 @@ class Sampling:
         token_ids, logprobs = self._on_host
         return self._processing.results(token_ids.tolist(), logprobs.tolist(), tops, masks)
 
-    def _group_by_width(self, forced: dict[int, int], shortlists: bool) -> dict[int, list[int]]:
+    def _group_by_width(self, edits: LogitEdits, shortlists: bool) -> dict[int, list[int]]:
         """A row's width follows from its own parameters, so no neighbour can change its token."""
         rows_by_width: dict[int, list[int]] = defaultdict(list)
-        if not any(map(attrgetter("truncates"), self._settings)):
+        if not (edits.allowed or any(map(attrgetter("truncates"), self._settings))):
             rows_by_width[0] = list(range(len(self._settings)))
             return rows_by_width
         for row, each in enumerate(self._settings):
-            width = 0 if row in forced else shortlist_width(each.params, self._vocab_size)
-            rows_by_width[self._vocab_size if width and not shortlists else width].append(row)
+            width = 0 if row in edits.forced else shortlist_width(each.params, self._vocab_size)
+            if width and not shortlists:
+                width = self._vocab_size
+            rows_by_width[_MASKED if not width and row in edits.allowed else width].append(row)
         return rows_by_width
 
-    def _pick(self, scores: torch.Tensor, rows: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _pick(
+        self, scores: torch.Tensor, weights: torch.Tensor, rows: list[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Per row, as columns: the index picked, and the log of the sum of the exponentials."""
-        picks, totals = choose(scores.exp(), select_rows(self._uniforms, rows))
+        picks, totals = choose(weights, select_rows(self._uniforms, rows))
         if self._greedy.any():
             greedy = to_device(self._greedy[rows], self._device)
             picks = torch.where(greedy, scores.argmax(-1), picks)
         return picks[:, None], totals.log()[:, None]
 
     def _sample_whole(
-        self, scores: torch.Tensor, rows: list[int], forced: dict[int, int]
+        self, scores: torch.Tensor, weights: torch.Tensor, rows: list[int], forced: dict[int, int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        picks, normaliser = self._pick(scores, rows)
+        picks, normaliser = self._pick(scores, weights, rows)
         if forced:
             given = to_device([[forced.get(row, -1)] for row in rows], self._device)
             picks = torch.where(given < 0, picks, given)
@@ -204,7 +218,7 @@ class Sampling:
         """Also gives the rows that need a longer shortlist, whose results here mean nothing."""
         settings = [self._settings[row] for row in rows]
         best, shortlists = truncate(scores, [each.params for each in settings], width)
-        picks, normaliser = self._pick(best, rows)
+        picks, normaliser = self._pick(best, best.exp(), rows)
         logprobs = best - normaliser
         if count := max(each.top_logprobs for each in settings):
             self._tops.append(TopRows(rows, shortlists[:, :count], logprobs[:, :count]))

@@ -8,7 +8,7 @@ import torch
 
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.devices import to_device
-from rollout_grpc.sampling.logits import column, row_sums
+from rollout_grpc.sampling.logits import LEAST_SCORE, column, row_sums
 
 _NUCLEUS_WIDTH = 1024
 
@@ -40,7 +40,7 @@ def truncate(
         total = row_sums(weights)
         spills = best[:, -1:] >= floor
         if width < vocab_size and spills.any():
-            whole = row_sums(scores.exp().masked_fill_(scores < floor, 0))
+            whole = row_sums(scores.clamp(min=LEAST_SCORE).exp_().masked_fill_(scores < floor, 0))
             total = torch.where(spills, whole, total)
         mass = total * column([p.top_p if p.top_p < 1 else math.inf for p in params], device)
         last = (weights.cumsum(-1) < mass).sum(-1, keepdim=True).clamp_(max=width - 1)
