@@ -175,12 +175,12 @@ class GenerateRequest:
     return_prompt_token_ids: bool = False
     return_routed_experts: bool = False
     request_id: str = ""
-    chat_reply: bool = False
-    """Not on the wire. The ids are a rendered chat, so the text starts as a new message does."""
     script: tuple[tuple[int, ...], ...] = ()
     """Not on the wire. For each of the `n` samples, the tokens to give in place of sampled ones."""
     resume: tuple[Resumption, ...] = ()
     """Not on the wire. If given, only these samples run, each from where it stood."""
+    chat_reply: bool = False
+    """Not on the wire. The ids are a rendered chat, so the text starts as a new message does."""
     return_raw_logprobs: bool = False
     return_entropy: bool = False
     tools: tuple[str, ...] = ()

@@ -108,6 +108,16 @@ def test_a_pickle_from_before_the_newer_fields_loads_with_their_defaults(
     assert pickle.loads(stored) == value
 
 
+def test_newer_fields_come_after_those_that_pickles_hold():
+    released = {
+        SamplingParams: (10, "ignore_eos"),
+        GenerateRequest: (16, "resume"),
+        Sample: (12, "routed_experts"),
+    }
+    for kind, (count, last) in released.items():
+        assert list(kind.__dataclass_fields__)[count - 1] == last
+
+
 def test_every_field_of_a_scoring_request_arrives():
     request = ScoreRequest(
         token_ids=(1, 2, 3),
