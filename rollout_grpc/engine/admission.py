@@ -73,7 +73,7 @@ class Admission:
         stop_token_ids = frozenset(params.stop_token_ids) | self.codec.stop_token_ids(
             params.stop, skip_special_tokens=params.skip_special_tokens
         )
-        if not params.ignore_eos:
+        if grammar or not params.ignore_eos:
             stop_token_ids |= self.end_of_sequence_ids
         max_length = length + (params.max_tokens or self.max_model_len)
         seed = secrets.randbits(64) if params.seed is None else params.seed

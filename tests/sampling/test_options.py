@@ -162,6 +162,8 @@ def test_min_tokens_holds_back_stop_strings_and_stop_tokens(engine):
     assert (len(call.token_ids), call.text, call.finish_reason) == (6, "aaaa", "stop")
     call = engine.generate([5], logit_bias=((B, 100.0),), stop_token_ids=(B,), min_tokens=5)
     assert call.token_ids.index(B) == 5
+    eager = {"logit_bias": ((END_OF_TURN, 100.0),), "ignore_eos": True}
+    assert engine.generate([5], regex="c+", min_tokens=5, **eager).text == "ccccc"
 
 
 @pytest.mark.parametrize(
