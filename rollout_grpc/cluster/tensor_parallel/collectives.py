@@ -24,7 +24,7 @@ class Collectives:
         path, count = os.path.join(folder, "slots"), 2 * size * _SLOT_BYTES
         memory = torch.from_file(path, shared=True, size=count, dtype=torch.uint8)
         # Two sets take turns, so that a rank may write while a slower one still reads.
-        self._slots, self._other_slots = memory.view(2, size, _SLOT_BYTES)
+        self._slots, self._other_slots = memory.view(2, size, _SLOT_BYTES).unbind()
         self._signal = memoryview(bytearray(1))
 
     def sum(self, part: torch.Tensor) -> torch.Tensor:
