@@ -159,7 +159,9 @@ def test_each_clients_own_structured_output_works(served):
     assert type(response.output_parsed) is type(message.parsed_output) is Verdict
 
     episode = served.grpc.open_episode()
-    chat = ChatOpenAI(base_url=episode.base_url, api_key=episode.api_key, max_retries=0)
+    chat = ChatOpenAI(
+        model="policy", base_url=episode.base_url, api_key=episode.api_key, max_retries=0, seed=0
+    )
     judge, history = chat.with_structured_output(Verdict, include_raw=True), [("user", "?")]
     for _ in range(2):
         result = judge.invoke(history)
