@@ -191,7 +191,8 @@ def _tell_apart(union: dict[str, Any], tag: str, root: Any) -> None:
 
     Raises if the union is not one of objects whose tags differ, as pydantic writes them.
     """
-    members, values = [], []
+    members: list[Any] = []
+    values: list[Any] = []
     for member in union["oneOf"]:
         if "$ref" in member:
             _, definitions, name = member["$ref"].split("/")
