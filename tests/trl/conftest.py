@@ -1,23 +1,22 @@
 """A new interpreter takes over ten seconds to import TRL, so most tests fork their processes."""
 
-import multiprocessing
-from multiprocessing import context, forkserver
-
 import pytest
 
+from tests.support import fork_server
 from tests.support.trainers import address, own_servers  # noqa: F401
 
 
-@pytest.fixture(scope="session")
-def worker_template():
-    modules = ["tests.trl.parts", "rollout_client.trl.distillation"]
-    multiprocessing.set_forkserver_preload(modules)
-    forkserver.ensure_running()
+@pytest.hookimpl(trylast=True)
+def pytest_collection_finish(session):
+    if any("forked_workers" in getattr(item, "fixturenames", ()) for item in session.items):
+        # The workers' output then goes where that of the tests does.
+        capture = session.config.pluginmanager.getplugin("capturemanager")
+        capture.resume_global_capture()
+        fork_server.start("tests.trl.parts", "rollout_client.trl.distillation")
+        capture.suspend_global_capture()
 
 
 @pytest.fixture(scope="module")
-def forked_workers(worker_template):
-    """TRL's worker still gets everything pickled, and shares no memory with the trainer."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(context.SpawnProcess, "_Popen", vars(context.ForkServerProcess)["_Popen"])
+def forked_workers():
+    with fork_server.in_place_of_spawn():
         yield

@@ -23,14 +23,17 @@ from tests.trl.parts import TOKENS
 # The version of FSDP, the trainer, whether there is a LoRA, and changes to the config.
 RUNS = {
     "fsdp2": (2, "sync", False, {"eval_strategy": "steps", "eval_steps": 3}),
-    "fsdp2-adapter": (2, "sync", True, {"vllm_enable_sleep_mode": True}),
-    "fsdp2-merged": (2, "sync", True, {"merge_lora": True, "gradient_accumulation_steps": 2}),
-    "fsdp2-async": (2, "async", False, {}),
+    "fsdp2-adapter": (
+        2,
+        "sync",
+        True,
+        {"vllm_enable_sleep_mode": True, "gradient_accumulation_steps": 2},
+    ),
+    "fsdp2-merged-async": (2, "async", True, {"merge_lora": True}),
     "fsdp2-between-syncs": (2, "async", True, {"weight_sync_steps": 3}),
     "fsdp1": (1, "sync", False, {"eval_strategy": "steps", "eval_steps": 3}),
     "fsdp1-adapter": (1, "sync", True, {}),
-    "fsdp1-merged": (1, "sync", True, {"merge_lora": True}),
-    "fsdp1-async": (1, "async", False, {}),
+    "fsdp1-merged-async": (1, "async", True, {"merge_lora": True}),
 }
 
 

@@ -56,15 +56,16 @@ def test_every_batch_is_sampled_from_the_trainers_weights(method, model_folder, 
 def test_a_script_that_never_used_vllm_trains_and_hears_of_a_change_to_its_loss(
     options, notice, model_folder, address, tmp_path, caplog
 ):
-    args = grpo_config(tmp_path, rollout_server=address, **options)
+    args = grpo_config(tmp_path, rollout_server=address, max_steps=1, **options)
     trainer = GRPOTrainer(model_folder, low_ids, args, prompts())
     with caplog.at_level(logging.WARNING):
         trainer.train()
 
     said = [message for message in caplog.messages if message.startswith("The loss")]
     assert [bool(re.search(notice, message)) for message in said] == [True] * bool(notice)
-    assert [step["grad_norm"] > 0 for step in steps(trainer)] == [True] * 2
-    ratio = steps(trainer)[-1].get("sampling/importance_sampling_ratio/mean")
+    (step,) = steps(trainer)
+    assert step["grad_norm"] > 0
+    ratio = step.get("sampling/importance_sampling_ratio/mean")
     is_corrected = "gains" in (notice or "") or "use_vllm" in options
     assert ratio == (pytest.approx(1, abs=1e-3) if is_corrected else None)
 

@@ -122,7 +122,7 @@ def test_a_server_that_cannot_start_gives_its_reason(model_folder, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_killed_trainer_leaves_no_server_or_worker(worker_template, model_folder, tmp_path):
+def test_a_killed_trainer_leaves_no_server_or_worker(model_folder, tmp_path):
     """Here the server and the worker are new interpreters, as they are for users."""
     forks = multiprocessing.get_context("forkserver")
     ours, theirs = forks.Pipe()

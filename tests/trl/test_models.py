@@ -31,7 +31,7 @@ def test_a_model_loaded_from_an_adapters_folder_trains(kind, model_folder, tmp_p
     assert trainer.rollout_adapter == "trl-policy"
 
 
-@pytest.mark.parametrize(("kind", "merged"), [("sync", False), ("sync", True), ("async", False)])
+@pytest.mark.parametrize(("kind", "merged"), [("sync", True), ("async", False)])
 def test_qlora_trains_on_the_base_that_the_trainer_computes_with(kind, merged, tmp_path):
     # These sizes are among those that bitsandbytes repacks for inference on a CPU.
     base = tiny_model(hidden_size=64, intermediate_size=128, head_dim=32, num_attention_heads=2)

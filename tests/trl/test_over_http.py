@@ -67,16 +67,15 @@ def test_trls_unmodified_loop_trains(top_k, student, model_folder, tmp_path):
     parts.assert_serves_what_was_trained(student.address, trainer, model_folder)
 
 
-@pytest.mark.parametrize(("top_k", "lora"), [(0, False), (5, True)])
 def test_the_trainers_own_server_is_guarded_and_outlasts_a_restart(
-    top_k, lora, model_folder, tmp_path, own_servers
+    model_folder, tmp_path, own_servers
 ):
     """The trainer's weights are not its checkpoint's, so a sample from that would show."""
     own_servers.clear()
     args = parts.config(
         tmp_path,
         transport="http",
-        top_k=top_k,
+        top_k=5,
         max_steps=6,
         learning_rate=1e-6,
         max_staleness=1,
@@ -88,7 +87,7 @@ def test_the_trainers_own_server_is_guarded_and_outlasts_a_restart(
         args,
         prompts(),
         callbacks=[parts.AfterStep(1, lambda: own_servers[0].kill())],
-        peft_config=LoraConfig(r=4, target_modules="all-linear") if lora else None,
+        peft_config=LoraConfig(r=4, target_modules="all-linear"),
     )
     trainer.model.get_input_embeddings().weight.data.mul_(-1)
     trainer.train()

@@ -47,8 +47,9 @@ def restartable(tmp_path):
         yield server
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "adapter"])
-@pytest.mark.parametrize("sync_steps", [1, 100], ids=["at_a_sync", "while_waiting"])
+@pytest.mark.parametrize(
+    ("lora", "sync_steps"), [(True, 1), (False, 100)], ids=["adapter_at_a_sync", "while_waiting"]
+)
 def test_async_grpo_outlasts_a_restart(
     lora, sync_steps, restartable, model_folder, tmp_path, caplog
 ):

@@ -1,12 +1,10 @@
 """Run by `accelerate launch`. Each rank writes down what it saw."""
 
 import json
-import multiprocessing
 import sys
 import time
 from contextlib import contextmanager
 from datetime import timedelta
-from multiprocessing import context
 from pathlib import Path
 
 from accelerate import PartialState
@@ -16,6 +14,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from rollout_client import RolloutClient
 from rollout_client.trl import AsyncGRPOTrainer, GRPOTrainer
 from rollout_grpc.core.control import SleepLevel
+from tests.support import fork_server
 from tests.trl import parts, sharded
 
 
@@ -58,9 +57,6 @@ def slow_rollouts(prompts, trainer):
 
 def main(model, address, folder):
     seen, batches = {}, []
-    # The workers of all runs are forked from one interpreter, which imports TRL once.
-    multiprocessing.set_forkserver_preload(["__main__", "tests.trl.sharded"])
-    context.SpawnProcess._Popen = vars(context.ForkServerProcess)["_Popen"]
 
     def reward(prompts, completion_ids, **_):
         batches.append([prompt[0]["content"] for prompt in prompts])
@@ -101,4 +97,6 @@ def main(model, address, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    fork_server.start()
+    with fork_server.in_place_of_spawn():
+        main(*sys.argv[1:])

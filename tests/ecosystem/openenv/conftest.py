@@ -1,1 +1,3 @@
-from tests.support.trainers import address, own_servers  # noqa: F401
+from tests.trl.conftest import address, forked_workers, own_servers, pytest_collection_finish
+
+__all__ = ["address", "forked_workers", "own_servers", "pytest_collection_finish"]

@@ -1,10 +1,8 @@
 """TRL's harness trainer with OpenEnv's own adapter, and with an agent behind its capture proxy."""
 
-import multiprocessing
 import socket
 import threading
 from functools import partial
-from multiprocessing import context
 from pathlib import Path
 
 import pytest
@@ -23,16 +21,9 @@ from tests.support.servers import running_server
 from tests.trl import parts
 from tests.trl.parts import GAP, prompts, steps
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 HTTP = r"^HTTP on (\S+)"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def forked_workers():
-    """A new interpreter would take most of a test's time to import TRL and OpenEnv."""
-    multiprocessing.set_forkserver_preload([__name__])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(context.SpawnProcess, "_Popen", vars(context.ForkServerProcess)["_Popen"])
-        yield
 
 
 @pytest.fixture(scope="module")
