@@ -23,7 +23,10 @@ class Device:
 
 class Platform(PlatformCUDA):
     device_name = "cpu"
-    device_module = Device()
+
+    @property
+    def device_module(self):
+        return Device()
 
     def current_device(self):
         return "cpu"
