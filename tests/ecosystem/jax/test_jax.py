@@ -95,6 +95,8 @@ def test_a_loop_in_jax_samples_from_the_weights_that_it_pushes_and_learns(client
         rewards = np.array([[np.mean(np.less(s.token_ids, 100)) for s in g] for g in groups])
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std() + 1e-6)
         means.append(rewards.mean())
+        if not advantages.any():  # It has learnt all there is, and a step would change nothing.
+            break
         batch = to_batch(groups, pad_to_multiple_of=16)
         mask = batch.loss_mask[:, 1:]
         weights, logprobs = step(weights, batch.token_ids, mask, advantages.reshape(-1, 1))
@@ -105,6 +107,7 @@ def test_a_loop_in_jax_samples_from_the_weights_that_it_pushes_and_learns(client
             client.verify_weights(weights)
         client.push_weights(weights)
         assert client.verify_weights(weights) == version + 1
+    print(f"Rewards: {np.round(means, 2)}")
     assert means[-1] > means[0] + 0.2
 
     client.save_weights(tmp_path / "saved")
