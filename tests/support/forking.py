@@ -131,6 +131,8 @@ def _run(stdin, output, argv, env, cwd):
     os.chdir(cwd)
     sys.argv = argv
     sys.modules.pop(argv[0], None)  # As in a new process, which has not imported it.
+    # pytest imports an installed package that has a plugin through a hook, which runpy cannot use.
+    sys.meta_path[:] = [f for f in sys.meta_path if not type(f).__module__.startswith("_pytest")]
     try:
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
     except SystemExit as stop:
