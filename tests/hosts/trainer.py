@@ -1,6 +1,5 @@
 """A GRPO run on the trainer's host. It cuts links as it goes, and checks every logprob."""
 
-import copy
 import sys
 import threading
 import time
@@ -128,7 +127,10 @@ class Faults(TrainerCallback):
         say(f"both replicas served the trainer's weights after {time.monotonic() - began:.0f} s")
 
     def snapshot(self):
-        return copy.deepcopy(self.model).eval()
+        """A deep copy of the trainer's model would still run the original's forward pass."""
+        plain = type(self.model)(self.model.config)
+        plain.load_state_dict(self.model.state_dict())
+        return plain.eval()
 
 
 def main(name, folder):
