@@ -139,7 +139,7 @@ def test_an_agent_that_cannot_find_the_trainers_own_server_is_refused(model_fold
 def test_openenv_measures_the_logprobs_as_those_that_were_sampled_from(tmp_path):
     """Its probe needs a clear favourite among the tokens, as any trained model has."""
     model = tiny_model(tie_word_embeddings=False)
-    model.lm_head.weight.data *= 20
+    model.lm_head.weight.data *= 80
     folder = save_checkpoint(model, tmp_path / "sharp")
     with running_server(folder, "--http-port", "0") as server:
         report = validate_llm(server.wait_for(HTTP)[1], folder)
