@@ -15,11 +15,12 @@ from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
 from benchmarks.contenders.base import Setup
+from benchmarks.contenders.rollout import CACHE_TOKENS
 from benchmarks.contenders.transformers_peers import load
 from benchmarks.lineup import OUTSIDERS, Entry
 from benchmarks.models import random_adapter
 from benchmarks.worker import Worker
-from benchmarks.workloads import SCHEMA, WORKLOADS, Completion, Job, Tokens, warm_up
+from benchmarks.workloads import SCHEMA, WORKLOADS, Completion, Job, Tokens, cache_filler, warm_up
 from rollout_grpc.core.generation import SamplingParams
 from rollout_grpc.model.lora import adapted
 from rollout_grpc.tokenization.formats import format_grammar
@@ -61,6 +62,10 @@ def race(
             for name, entry in entries.items()
             if set(entry.workloads) & set(workloads)
         }
+        # Our cache gets its pages when they are first written, and the peers' caches at the start.
+        if any(name in OUTSIDERS for name in workers):
+            for name in (name for name in workers if entries[name].is_ours):
+                workers[name].run(cache_filler(random.Random(0), CACHE_TOKENS))
         for number in range(rounds):
             for workload, contenders in results.items():
                 job = WORKLOADS[workload](random.Random(f"{workload} {number}"))

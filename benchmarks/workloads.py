@@ -116,3 +116,8 @@ WORKLOADS: dict[str, Callable[[random.Random], Job]] = {
 def warm_up(rng: random.Random, largest: int) -> Job:
     """Meets every batch size up to `largest`, so that no engine compiles one while it is timed."""
     return Job([[_tokens(rng, 8) for _ in range(largest)]], list(range(1, largest + 1)))
+
+
+def cache_filler(rng: random.Random, tokens: int) -> Job:
+    prompts = [_tokens(rng, 128) for _ in range(tokens // 128)]
+    return Job([prompts], [1] * len(prompts))
