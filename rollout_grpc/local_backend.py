@@ -188,6 +188,7 @@ class LocalBackend:
         self._engine.stop()
         await asyncio.to_thread(self._thread.join)
         await self.weights.close()
+        await asyncio.to_thread(self._admission.grammars.close)
 
     async def _sample_jobs(
         self, request: GenerateRequest, size: RequestSize, outputs: OutputQueue

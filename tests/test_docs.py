@@ -88,7 +88,8 @@ def test_the_tests_that_a_page_names_read_it(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page]):
+    prose = re.sub(r"(?ms)^```.*?^```", "", PAGES[page])
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
         assert ((ROOT / page).parent / target).exists()
 
 

@@ -114,6 +114,10 @@ class GrammarCompiler:
                 self._cache.popitem(last=False)
         return future
 
+    def close(self) -> None:
+        """Waits for the compilations that have begun."""
+        self._threads.shutdown(cancel_futures=True)
+
     def _compile(self, grammar: Grammar | None, params: SamplingParams) -> CompiledGrammar:
         grammar = grammar or format_grammar(params)
         with self._tokenizer_lock:
