@@ -1,10 +1,10 @@
 """Real prompts, sampled at temperature 1 until they end. Each round has prompts of its own."""
 
+import calendar
 import colorsys
 import fnmatch
 import inspect
 import json
-import posixpath
 import shlex
 import statistics
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _PROBLEMS = (
 # Functions of Python's standard library, each with a name in it and a new one.
 _EDITS = (
     (colorsys.rgb_to_hsv, "maxc", "largest"),
-    (posixpath.relpath, "rel_list", "parts"),
+    (calendar.timegm, "hours", "total_hours"),
     (shlex.split, "lex", "lexer"),
     (fnmatch.filter, "result", "matching"),
     (statistics.median, "data", "values"),
