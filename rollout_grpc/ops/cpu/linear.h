@@ -194,9 +194,10 @@ OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t 
     int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
     const int copied = layer->halves && tiles <= COPY_TILES;
     const int64_t stored = copied ? sizeof(Half) : sizeof(Element), panel_bytes = TILE_COLUMNS * inputs * stored;
-    // A core reads several distant runs of memory faster than one. So for a few rows each column
-    // comes from another part of the matrix, and fetching ahead is left to the processor.
-    const int spread = rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
+    // A Zen 3 core reads several distant runs of memory a quarter faster than one. So for a few rows
+    // each column comes from another part of the matrix, and fetching ahead is left to the processor.
+    // A Zen 5 core is a sixth slower that way, so those with AVX-512 keep to one run.
+    const int spread = LANES < 16 && rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
     const int64_t apart = spread ? CEIL_DIV(layer->outputs, TILE_COLUMNS) : 1, first = spread ? index : index * TILE_COLUMNS;
     const int64_t columns = MIN(TILE_COLUMNS, spread ? CEIL_DIV(layer->outputs - first, apart) : layer->outputs - first);
     const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + first * inputs * stored;
