@@ -25,7 +25,7 @@ def tables(results: Results, entries: Mapping[str, Entry]) -> str:
     ratios = [
         [workload, *(_ratio(row[OURS], row[name]) if name in row else "" for name in columns[1:])]
         for workload, row in results.items()
-        if len(row) > 1
+        if row.keys() & columns[1:]
     ]
     engines = [name for name in columns if name != "ceiling"]
     memory = [
