@@ -189,15 +189,15 @@ INLINE void store_tile(const Linear *layer, const Vec totals[][2], void *out, in
 
 // One panel of `out`'s columns, for `rows` rows from `top` on. `x` begins with those rows.
 OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t top, int64_t rows, int64_t index,
-                          Mode mode) {
+                          Mode mode, int is_expert) {
     const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH), rest = inputs % DEPTH;
     int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
     const int copied = layer->halves && tiles <= COPY_TILES;
     const int64_t stored = copied ? sizeof(Half) : sizeof(Element), panel_bytes = TILE_COLUMNS * inputs * stored;
     // A Zen 3 core reads several distant runs of memory a quarter faster than one. So for a few rows
     // each column comes from another part of the matrix, and fetching ahead is left to the processor.
-    // A Zen 5 core is a sixth slower that way, so those with AVX-512 keep to one run.
-    const int spread = LANES < 16 && rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
+    // A Zen 5 core is a sixth slower that way on a dense model, so with AVX-512 it is only for experts.
+    const int spread = (LANES < 16 || is_expert) && rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
     const int64_t apart = spread ? CEIL_DIV(layer->outputs, TILE_COLUMNS) : 1, first = spread ? index : index * TILE_COLUMNS;
     const int64_t columns = MIN(TILE_COLUMNS, spread ? CEIL_DIV(layer->outputs - first, apart) : layer->outputs - first);
     const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + first * inputs * stored;
@@ -249,7 +249,7 @@ OUTLINE void linear(const Linear *layer, const Vec *x, void *out, int64_t rows, 
         for (int64_t task; (task = __atomic_fetch_add(&shares[owner].taken, 1, __ATOMIC_RELAXED)) < tasks;) {
             const int64_t top = task / runs * block, first = from + task % runs * TASK_PANELS;
             for (int64_t panel = first; panel < MIN(to, first + TASK_PANELS); panel++)
-                linear_panel(layer, x + top / GROUP * turns, out, top, MIN(block, rows - top), panel, mode);
+                linear_panel(layer, x + top / GROUP * turns, out, top, MIN(block, rows - top), panel, mode, 0);
         }
     }
 }
@@ -282,6 +282,6 @@ static void grouped_linear(const Linear *layer, const Run *runs, int64_t count, 
         for (int64_t row = 0; row < run.rows; row += block)
             for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; panel++)
                 linear_panel(&expert, interleaved + (run.group + row / GROUP) * turns, out, run.top + row,
-                             MIN(block, run.rows - row), panel, STORE);
+                             MIN(block, run.rows - row), panel, STORE, 1);
     }
 }
