@@ -156,11 +156,13 @@ def test_a_scripted_tool_call_runs_and_its_second_turn_reuses_the_cache(tmp_path
 def test_a_collapsed_policy_ends_the_run_with_the_reason(model_folder, address, tmp_path):
     """The dataset is streamed, so TRL by itself would wait for ever."""
     args = config(
-        tmp_path, rollout_server=address, learning_rate=30.0, max_steps=500, max_dropped_groups=8
+        tmp_path, rollout_server=address, learning_rate=1e-6, max_steps=500, max_dropped_groups=8
     )
     trainer = AsyncGRPOTrainer(
         model_folder, parts.fingerprint, args, prompts().to_iterable_dataset()
     )
+    # With logits this large, every sample is the greedy one.
+    trainer.add_callback(parts.AfterStep(1, lambda: trainer.model.model.norm.weight.data.mul_(1e4)))
     with pytest.raises(RuntimeError, match="last 8 generated groups were all dropped"):
         trainer.train()
     assert trainer.state.global_step > 0

@@ -46,14 +46,20 @@ def test_each_row_is_scored_by_the_teacher_that_it_names(
         teacher_temperature=0.7,
         teacher_top_k=4,
         max_steps=3,
+        learning_rate=1e-6,
+        # Fewer than are trained on, so that the faster teacher cannot fill every step.
+        max_concurrent_rollouts=2,
     )
     rows = prompts().add_column("teacher_id", ["same", "larger"] * 32)
     trainer = Recording(model_folder, args, rows)
     trainer.train()
 
     assert trainer.check_scores(model, larger) == {0, 1}
-    first = steps(trainer)[0]
-    assert abs(first["teacher/same/jsd"]) < 1e-5 < 0.1 < first["teacher/larger/jsd"]
+    same, other = (
+        [step[f"teacher/{key}/jsd"] for step in steps(trainer) if step[f"teacher/{key}/token_frac"]]
+        for key in teachers
+    )
+    assert max(map(abs, same)) < 1e-5 < 0.1 < min(other)
     parts.assert_serves_what_was_trained(address, trainer, model_folder)
     assert own_servers[-1].args[-2:] == ["--max-model-len", "64"]
     assert own_servers[-1].poll() is not None
