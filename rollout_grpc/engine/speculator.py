@@ -31,13 +31,19 @@ class Speculator:
         self._history, self._acceptance = History(), Acceptance()
         self._unchecked: list[tuple[SampleJob, int, list[Guess]]] = []
         self._balance, self._step_seconds = _MOST_BALANCE, 1.0
+        self._queue: tuple[int, int] | None = None
+        """Before the last step: the arrival of the first job that waited, and how many ran."""
 
     def is_due(self) -> bool:
-        """Whether to look for drafts. A step that holds a prefill has no idle time to fill."""
-        scheduler = self._scheduler
+        """Asked once before each step. One that holds a prefill has no idle time to fill."""
+        scheduler, before = self._scheduler, self._queue
+        first = next(iter(scheduler.waiting), None)
+        self._queue = (first.arrival, len(scheduler.running)) if first else None
+        # A job for which the last step had no room goes on waiting until another one leaves.
+        may_admit = first is not None and self._queue != before
         return (
             self._balance > 0
-            and not (scheduler.waiting and len(scheduler.running) < scheduler.limits.sequences)
+            and not (may_admit and len(scheduler.running) < scheduler.limits.sequences)
             and all(job.computed >= job.prefill_end or job.held for job in scheduler.running)
         )
 

@@ -133,6 +133,16 @@ def test_drafts_come_from_the_prompt_a_sibling_an_earlier_sample_and_a_grammar(
     assert follows(sibling, moe)
 
 
+@pytest.mark.parametrize("limit", [{"kv_cache_tokens": 100}, {"max_sequences": 1}])
+def test_it_drafts_while_a_call_waits_for_room(limit, folder, monkeypatch):
+    always_draft(monkeypatch)
+    engine, text = SteppedEngine(folder, speculation="on", **limit), tuple(range(100, 141))
+    running = engine.start([*text, 4], script=(text,))
+    engine.start(list(range(70)), max_tokens=1)
+    engine.step(12)
+    assert tuple(running.token_ids) == text
+
+
 @pytest.mark.parametrize(("cheap_rows", "drafts"), [(1000, True), (0.01, False)])
 def test_it_drafts_only_where_rows_turn_out_cheap(cheap_rows, drafts, folder, monkeypatch):
     """The clock stands still, but for a made-up time for each step."""
