@@ -104,6 +104,7 @@ NEW_VENV = test -x $(@D)/bin/python || { \
 .venv-floor/.ready: pyproject.toml requirements/floor.txt
 	@$(NEW_VENV)
 	$(@D)/bin/python -m pip install --requirement requirements/floor.txt --editable .
+	$(@D)/bin/python -m pip install --no-deps --constraint requirements/dev.txt trl  # For its chat templates.
 	@touch $@
 
 .tools/stubs/.ready: requirements/stubs.txt

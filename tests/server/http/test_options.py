@@ -4,7 +4,6 @@ import json
 
 import pydantic
 import pytest
-from langchain_openai import ChatOpenAI
 
 from tests.support.dialects import THOUGHT, anthropic_client, openai_client
 
@@ -159,7 +158,8 @@ def test_each_clients_own_structured_output_works(served):
     assert type(response.output_parsed) is type(message.parsed_output) is Verdict
 
     episode = served.grpc.open_episode()
-    chat = ChatOpenAI(
+    langchain = pytest.importorskip("langchain_openai")
+    chat = langchain.ChatOpenAI(
         model="policy", base_url=episode.base_url, api_key=episode.api_key, max_retries=0, seed=0
     )
     judge, history = chat.with_structured_output(Verdict, include_raw=True), [("user", "?")]

@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import agents
 import openai
 import pydantic
 import pytest
@@ -172,6 +171,8 @@ class Sum(pydantic.BaseModel):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_agents_sdk_runs_as_it_comes(playback, stream):
+    agents = pytest.importorskip("agents")
+
     @agents.function_tool
     def add(a: int, b: int) -> int:
         """Adds two numbers."""
