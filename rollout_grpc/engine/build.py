@@ -226,7 +226,7 @@ def _speculation(
     """What sizes the drafts, if there are to be any, and words for the start-up line."""
     if options.speculation == "off":
         return None, "off"
-    if can.bytes_per_sequence:
+    if can.shares_prefixes and can.bytes_per_sequence:
         return None, "off, since a recurrent state cannot be cut back"
     if not can.takes_drafts:
         return None, "off, since this runner's cache cannot be cut back"

@@ -167,12 +167,16 @@ def test_it_drafts_only_where_rows_turn_out_cheap(cheap_rows, drafts, folder, mo
     [
         ("llama", {"speculation": "off"}, "speculation off;"),
         ("llama", {"runner": "native"}, "off, since this runner's cache cannot be cut back"),
+        ("mistral", {"runner": "native"}, "off, since this runner's cache cannot be cut back"),
         ("lfm2", {}, "speculation off, since a recurrent state cannot be cut back"),
     ],
 )
 def test_the_start_up_line_says_when_it_is_off(family, options, words, tmp_path, monkeypatch):
     always_draft(monkeypatch)
-    layers = {"layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+    layers = {
+        "lfm2": {"layer_types": ["conv", "full_attention"]},
+        "mistral": {"sliding_window": 2},
+    }.get(family, {})
     folder = save_checkpoint(tiny_model(family, **layers), tmp_path)
     engine = SteppedEngine(folder, **{"speculation": "on"} | options)
     assert words in engine.parts.description

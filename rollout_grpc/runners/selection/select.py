@@ -40,6 +40,7 @@ _LONG = 512
 # A 16-bit model may have rounded tables of its own, which its cache and its forward pass use in
 # different ways. That error stays in float32, and is allowed for if every use of the cache has it.
 _ROUNDED_CONSTANTS = 50
+_FLAT_IS_FORCED = "--runner or --tensor-parallel asks for it"
 _FLAT_FITS = "only attention mixes its tokens, and a flat batch reproduces its logits"
 _HYBRID_FITS = "the server holds all its recurrent state, and a flat batch reproduces its logits"
 _FLAT_DIFFERS = "its logits in a flat batch differ from those of its own forward pass"
@@ -134,7 +135,7 @@ class _Selection:
                 obstacle = f"{_FLAT_DIFFERS} ({self._parity.failure})"
             elif forced or self._places_images(runner):
                 fits = _HYBRID_FITS if hybrid else _FLAT_FITS
-                return self._selected(runner, FLAT, "--runner asks for it" if forced else fits)
+                return self._selected(runner, FLAT, _FLAT_IS_FORCED if forced else fits)
             else:
                 obstacle = "a flat batch does not reproduce its logits for an image"
             operators.uninstall()
