@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import importlib.util
-import json
 import random
 import statistics
 import sys
 import time
 import tracemalloc
+from collections.abc import Awaitable, Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -71,6 +72,15 @@ class Probe:
         await self.run(SEQUENCES, context, 150)
         return 1000 * statistics.median(self._decode_seconds)
 
+    async def step_milliseconds_while_calls_wait(self) -> float:
+        waiting = asyncio.create_task(self.run(8000, 8, 1, min_policy_version=1 << 30))
+        await self.until_queued(8000)
+        await asyncio.sleep(0.1)
+        milliseconds = await self.step_milliseconds(1024)
+        await self.backend.abort(None)
+        await waiting
+        return milliseconds
+
     async def stall_milliseconds(self) -> float:
         await self.backend.reset_prefix_cache()
         await self.run(1000, 1000, 1)
@@ -107,23 +117,20 @@ class Probe:
         Engine.step = timed  # type: ignore[method-assign, assignment]
 
 
-async def measure(probe: Probe) -> dict[str, float]:
-    step = f"A step of {SEQUENCES} sequences"
-    figures = {
-        "The prefix cache, bytes a token": await probe.bytes_per_token(),
-        "A commit's stall with a million cached tokens, ms": await probe.stall_milliseconds(),
-        f"{step} at 1k of context, ms": await probe.step_milliseconds(1024),
-        f"{step} at 8k, ms": await probe.step_milliseconds(8192),
+async def answer(probe: Probe) -> None:
+    """Makes the measurement that each line of the input names, and prints its result."""
+    measures: dict[str, Callable[[], Awaitable[float]]] = {
+        "memory": probe.bytes_per_token,
+        "stall": probe.stall_milliseconds,
+        "1k": partial(probe.step_milliseconds, 1024),
+        "8k": partial(probe.step_milliseconds, 8192),
+        "waiting": probe.step_milliseconds_while_calls_wait,
     }
-    waiting = asyncio.create_task(probe.run(8000, 8, 1, min_policy_version=99))
-    await probe.until_queued(8000)
-    await asyncio.sleep(0.1)
-    figures[f"{step} at 1k, while 8,000 calls wait, ms"] = await probe.step_milliseconds(1024)
-    await probe.backend.abort(None)
-    await waiting
+    print("Ready", flush=True)
+    while name := (await asyncio.to_thread(sys.stdin.readline)).strip():
+        print(await measures[name](), flush=True)
     await probe.backend.close()
-    return figures
 
 
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run(measure(Probe(sys.argv[1])))))
+    asyncio.run(answer(Probe(sys.argv[1])))
