@@ -82,11 +82,13 @@ class Admission:
         vocabulary = self.codec.vocabulary_for(params, stop_token_ids)
         opens_turn = request.chat_reply or (request.messages and not request.continue_final_message)
         context = NO_CONTEXT if opens_turn else vocabulary.context(prompt.token_ids)
+        prompt_key = prompt.key(request.adapter)
         return [
             SampleJob(
                 request,
                 outbox,
                 prompt=prompt,
+                prompt_key=prompt_key,
                 sample=sample,
                 seed=seed,
                 max_length=min(max_length, self.max_model_len),

@@ -142,7 +142,7 @@ class Executor:
             logits = self._runner.forward(spans, contexts, future_tokens)
         except Exception as error:
             return _as_rollout_error(error)
-        if len(step.samplers) == len(spans) and len(logits) == sum(len(s.token_ids) for s in spans):
+        if len(step.samplers) == len(jobs) and not [j for j in jobs if j.computed <= j.prefill_end]:
             step.decode_rows = len(logits)
         self.collect()
         try:

@@ -35,6 +35,10 @@ class Prompt(NamedTuple):
     images: PlacedImages | None = None
     cache_keys: Mapping[int, int] | None = None
 
+    def key(self, adapter: str) -> int:
+        """The same for the prompts that the prefix cache would take for one."""
+        return hash((self.token_ids, tuple((self.cache_keys or {}).values()), adapter))
+
 
 class _Job(Sequence):
     __slots__ = (
@@ -79,6 +83,7 @@ class SampleJob(_Job):
         outbox: Outbox,
         *,
         prompt: Prompt,
+        prompt_key: int,
         sample: Resumption,
         seed: int,
         max_length: int,
@@ -95,9 +100,7 @@ class SampleJob(_Job):
         self.random_stream = random_stream(seed, sample.index)
         self.arrived = time.monotonic()
         self.prompt_tokens = len(prompt.token_ids)
-        images = tuple(self.cache_keys.values())
-        self.prompt_key = hash((prompt.token_ids, images, request.adapter))
-        """The same for the samples whose prompts the prefix cache would take for one."""
+        self.prompt_key = prompt_key
         self.finish_reason: FinishReason | None = None
         self.max_length, self._stop_token_ids = max_length, stop_token_ids
 
@@ -162,12 +165,13 @@ class SampleJob(_Job):
         tokens, output, known = self.token_ids, self._output, self.logits_from + 1
         if len(tokens) > known:
             del tokens[known:]
+        if version != output.version:
+            output.change_version(version)
         taken = 0
-        while (logprob := sampled.logprobs[row + taken]) <= math.inf:  # Not NaN.
+        while (logprob := sampled.logprobs[row + taken]) == logprob:  # Not NaN.
             token = sampled.token_ids[row + taken]
             tokens.append(token)
             output.logprobs.append(logprob)
-            output.versions.append(version)
             output.numbers += _TOKEN_NUMBERS
             stops = not self._plain and self._note_more(sampled, row + taken)
             taken += 1

@@ -1,7 +1,7 @@
 """A step's spans, laid end to end as one flat batch."""
 
 from array import array
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,6 +17,20 @@ Integers = NDArray[np.int64]
 class FlatBatch:
     """Host arrays, most with one entry per row, which is one token of one span."""
 
+    counts: Integers
+    """Per span."""
+    first_rows: Integers
+    """Per span."""
+    positions: Integers
+    table_rows: Integers
+    """Where each row's sequence is in the slot table."""
+    new_entries: tuple[Integers, Integers, Integers]
+    """For the slot table: rows, positions, and their slots."""
+    writes: Integers
+    """The slot that each row fills, unless another sequence has filled it."""
+    logit_rows: Integers
+    """The rows that need logits, in the order in which the spans were given."""
+
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.device = device
         prefixes = [span.prefix.some_slots for span in spans]
@@ -24,37 +38,17 @@ class FlatBatch:
         """For each of `spans`, its place among the spans as they were given."""
         self.spans = spans = [spans[index] for index in self.order]
         """Sequences that share a prefix are neighbours."""
-        token_ids, new_slots = [span.token_ids for span in spans], [span.slots for span in spans]
-        self.token_ids = np.frombuffer(bytearray().join(token_ids), np.int64)
-        slots = np.frombuffer(b"".join(new_slots), np.int32)
+        self.token_ids = np.frombuffer(bytearray().join([s.token_ids for s in spans]), np.int64)
         self.rows = len(self.token_ids)
-        self.counts = counts = _lengths(token_ids, self.rows)
-        """Per span."""
-        ends = counts.cumsum()
-        self.first_rows = ends - counts
-        """Per span."""
-        stops = _integers([span.start for span in spans]) + counts
-        sequences = _integers([span.row for span in spans])
-
-        self.longest = int(stops.max())
-        self.positions = _last_before(stops, counts)
+        slots = np.frombuffer(b"".join([s.slots for s in spans]), np.int32).astype(np.int64)
+        starts, sequences = _integers([s.start for s in spans]), _integers([s.row for s in spans])
+        if self.rows == len(slots) == len([s for s in spans if s.writes and s.logits]):
+            self._lay_out_decodes(starts, sequences, slots)
+        else:
+            self._lay_out(starts, sequences, slots)
+        self.longest = int(self.positions.max()) + 1
         self.position_ids = self.positions
         """What the model is told. Images can change them, and make them `[dimensions, rows]`."""
-        self.table_rows = sequences.repeat(counts)
-        """Where each row's sequence is in the slot table."""
-
-        new = _lengths(new_slots, len(slots))
-        self.new_entries = sequences.repeat(new), _last_before(stops, new), slots
-        """For the slot table: rows, positions, and their slots."""
-        writes = _integers([span.writes for span in spans])
-        self.writes = np.full(self.rows, NO_SLOT)
-        """The slot that each row fills, unless another sequence has filled it."""
-        self.writes[_last_before(ends, writes)] = slots[_last_before(new.cumsum(), writes)]
-
-        as_given = _integers(self.order).argsort()
-        logits = _integers([span.logits for span in spans])
-        self.logit_rows = _last_before(ends[as_given], logits[as_given])
-        """The rows that need logits, in the order in which the spans were given."""
 
     def rows_of(self, wanted: Sequence[bool]) -> torch.Tensor:
         """The rows of some spans. `wanted` is in the order in which the spans were given."""
@@ -62,6 +56,30 @@ class FlatBatch:
 
     def tensor(self, values: ArrayLike) -> torch.Tensor:
         return to_device(values, self.device)
+
+    def _lay_out(self, starts: Integers, sequences: Integers, slots: Integers) -> None:
+        spans = self.spans
+        self.counts = counts = _integers([len(span.token_ids) for span in spans])
+        ends, stops = counts.cumsum(), starts + counts
+        self.first_rows = ends - counts
+        self.positions, self.table_rows = _last_before(stops, counts), sequences.repeat(counts)
+
+        new = _integers([len(span.slots) for span in spans])
+        self.new_entries = sequences.repeat(new), _last_before(stops, new), slots
+        writes = _integers([span.writes for span in spans])
+        self.writes = np.full(self.rows, NO_SLOT)
+        self.writes[_last_before(ends, writes)] = slots[_last_before(new.cumsum(), writes)]
+
+        as_given = _integers(self.order).argsort()
+        logits = _integers([span.logits for span in spans])
+        self.logit_rows = _last_before(ends[as_given], logits[as_given])
+
+    def _lay_out_decodes(self, starts: Integers, sequences: Integers, slots: Integers) -> None:
+        """What `_lay_out` gives if each span has one token, one new slot and one row of logits."""
+        self.counts, self.first_rows = np.ones(self.rows, np.int64), np.arange(self.rows)
+        self.positions, self.table_rows, self.writes = starts, sequences, slots
+        self.new_entries = sequences, starts, slots
+        self.logit_rows = _integers(self.order).argsort()
 
 
 def with_future_tokens(tokens: torch.Tensor, future_tokens: torch.Tensor | None) -> torch.Tensor:
@@ -73,11 +91,6 @@ def with_future_tokens(tokens: torch.Tensor, future_tokens: torch.Tensor | None)
 
 def _integers(values: list[int]) -> Integers:
     return np.frombuffer(array("q", values), np.int64)
-
-
-def _lengths(parts: Sequence[Sized], total: int) -> Integers:
-    """None of the parts is empty."""
-    return np.ones(total, np.int64) if total == len(parts) else _integers([*map(len, parts)])
 
 
 def _last_before(stops: Integers, counts: Integers) -> Integers:

@@ -48,6 +48,9 @@ class KVCache:
         """Enters the batch's new slots in the table."""
         self.reserve(int(batch.table_rows.max()) + 1, batch.longest)
         rows, positions, slots = batch.new_entries
+        if self.table.is_cpu:  # It spares a step half a dozen of torch's operators.
+            self.table.numpy()[rows, positions] = slots
+            return
         places, values = batch.tensor(np.stack([rows * self.table.shape[1] + positions, slots]))
         self.table.view(-1).index_copy_(0, places, values.int())
 
