@@ -11,6 +11,7 @@
 #define VALUE_BLOCK 64
 #define VALUE_HEADS 4
 #define VALUE_WIDTH (REGISTERS / 8)
+#define AHEAD 96  // In visits. It is more than those that wait to be scored together.
 
 typedef struct {
     int64_t rows, longest;         // `longest` is the highest position plus one.
@@ -30,7 +31,7 @@ typedef struct {
 
 typedef struct { int32_t slot, lanes; } Visit;  // `lanes` has a bit for each lane that sees `slot`.
 typedef struct { int64_t row, rows, kv_head, head, heads; } Tile;
-typedef struct { Vec *scores; Visit *visits; } Workspace;
+typedef struct { Vec *scores; Visit *visits; int64_t count; } Workspace;  // One of each for every visit.
 
 static int64_t list_visits(const Attention *a, const Batch *batch, Tile tile, Visit *visits) {
     const int32_t *slots[LANES];
@@ -68,7 +69,13 @@ INLINE const float *as_floats(const Element *p, int64_t size, float *spare) {
 #endif
 }
 
-INLINE void prefetch(const Element *p, int64_t size) {
+// A tile reads all its keys, and then all its values. This asks for the one that comes AHEAD places after
+// `place`. The calls are spread over the arithmetic, because a burst of them makes the processor wait.
+INLINE void prefetch(const Attention *a, Tile tile, Workspace work, int64_t place) {
+    if ((place += AHEAD) >= 2 * work.count) return;
+    const int is_key = place < work.count;
+    const int64_t size = is_key ? a->key_size : a->value_size, slot = work.visits[is_key ? place : place - work.count].slot;
+    const Element *p = (is_key ? a->keys : a->values) + (slot * a->kv_heads + tile.kv_head) * size;
     for (int64_t d = 0; d < size; d += CACHE_LINE / sizeof *p) PREFETCH(p + d);
 }
 
@@ -86,6 +93,7 @@ OUTLINE void multiply_keys(const Attention *a, Tile tile, const Vec *queries, Wo
             const int64_t visit = pending->visits[MIN(i + j, pending->count - 1)];
             const int64_t head = work.visits[visit].slot * a->kv_heads + tile.kv_head;
             key[j] = as_floats(a->keys + head * size, size, spare[j]), scores[j] = work.scores + visit;
+            prefetch(a, tile, work, visit);
         }
         for (int64_t d = 0; d < size; d++)
             UNROLL for (int j = 0; j < KEY_BLOCK; j++) sums[j] += queries[d] * key[j][d];
@@ -103,7 +111,8 @@ INLINE void multiply_own_keys(const Attention *a, Tile tile, const int heads, in
     for (int j = 0; j < LANES; j++)
         key[j] = a->keys + (work.visits[pending->visits[j]].slot * a->kv_heads + tile.kv_head) * a->key_size;
     Vec sums[VALUE_HEADS] = {0};
-    for (int64_t d = 0; d < a->key_size; d += 4) {
+    for (int64_t d = 0, j = 0; d < a->key_size; d += 4) {
+        for (; j * a->key_size < (d + 4) * LANES; j++) prefetch(a, tile, work, pending->visits[j]);
         Vec v[4];
         UNROLL for (int i = 0; i < 4; i++) {
             v[i] = _mm512_broadcast_f32x4(load_quad(key[i] + d));
@@ -128,12 +137,12 @@ INLINE void multiply_own_keys(const Attention *a, Tile tile, const int heads, in
 #endif
 
 // Fills in the scores, and returns each lane's highest.
-static Vec score_keys(const Attention *a, Tile tile, const Vec *queries, Workspace work, int64_t count) {
+static Vec score_keys(const Attention *a, Tile tile, const Vec *queries, Workspace work) {
+    const int64_t count = work.count;
+    for (int64_t place = -AHEAD; place < 0; place++) prefetch(a, tile, work, place);
     Pending shared = {0}, own[LANES];  // By a row's first lane.
     for (int r = 0; r < tile.rows; r++) own[r * tile.heads].count = 0;
     for (int64_t i = 0; i < count; i++) {
-        const int64_t ahead = work.visits[MIN(i + 2 * KEY_BLOCK, count - 1)].slot;
-        prefetch(a->keys + (ahead * a->kv_heads + tile.kv_head) * a->key_size, a->key_size);
 #if LANES == 16
         const int lane = __builtin_ctz(work.visits[i].lanes);
         if (tile.heads <= VALUE_HEADS && a->key_size % 4 == 0 && !(work.visits[i].lanes >> (lane + tile.heads))) {
@@ -168,13 +177,13 @@ static Vec score_keys(const Attention *a, Tile tile, const Vec *queries, Workspa
 
 // For `heads` lanes from `lane` on, adds the weighted values' `width` vectors from `d` on to `out`.
 // Here a vector lies along a value, so a slot that these lanes do not see costs nothing.
-INLINE void add_values(const Attention *a, const Element *values, Workspace work, int64_t count, int lane,
+INLINE void add_values(const Attention *a, const Element *values, Workspace work, int lane,
                        const int heads, int64_t d, const int width, Vec *out) {
     const int64_t size = a->value_size, stride = a->kv_heads * size, vectors = CEIL_DIV(size, LANES);
     Vec sums[VALUE_HEADS][VALUE_WIDTH], value[VALUE_WIDTH];
     out += lane * vectors + d / LANES;
     UNROLL for (int h = 0; h < heads; h++) UNROLL for (int w = 0; w < width; w++) sums[h][w] = out[h * vectors + w];
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0; i < work.count; i++) {
         if (!(work.visits[i].lanes & ((1 << heads) - 1) << lane)) continue;
         UNROLL for (int w = 0; w < width; w++) {
             value[w] = load(values + work.visits[i].slot * stride + d + w * LANES, width > 1 ? LANES : size - d);
@@ -189,24 +198,29 @@ INLINE void add_values(const Attention *a, const Element *values, Workspace work
 }
 
 // Adds up the values into `out`, lane after lane, and returns the sums of their weights.
-static Vec weigh_values(const Attention *a, Tile tile, Vec highest, Workspace work, int64_t count, Vec *out) {
+static Vec weigh_values(const Attention *a, Tile tile, Vec highest, Workspace work, Vec *out) {
     const int64_t size = a->value_size, lanes = tile.rows * tile.heads, together = tile.heads % 3 ? VALUE_HEADS : 3;
     const Element *values = a->values + tile.kv_head * size;
     Vec total = {0};
-    for (; count > 0; count -= VALUE_BLOCK, work.scores += VALUE_BLOCK, work.visits += VALUE_BLOCK) {
-        const int64_t block = MIN(VALUE_BLOCK, count);
-        for (int64_t i = 0; i < block; i++) {
-            prefetch(values + work.visits[i].slot * a->kv_heads * size, size);
-            total += work.scores[i] = exponential(work.scores[i] - highest);
+    for (int64_t first = 0; first < work.count; first += VALUE_BLOCK) {
+        const Workspace block = {work.scores + first, work.visits + first, MIN(VALUE_BLOCK, work.count - first)};
+        int64_t place = work.count + first;
+        const int64_t end = place + block.count;
+        for (int64_t i = 0; i < block.count; i++) {
+            if (i % 3 == 0) prefetch(a, tile, work, place++);
+            total += block.scores[i] = exponential(block.scores[i] - highest);
         }
-        for (int lane = 0; lane < lanes; lane += together)
+        for (int lane = 0; lane < lanes; lane += together) {
+            const int64_t stop = place + CEIL_DIV(end - place, CEIL_DIV(lanes - lane, together));
+            for (; place < stop; place++) prefetch(a, tile, work, place);
             UNROLL for (int heads = 1; heads <= VALUE_HEADS; heads++) {
                 if (heads != MIN(together, lanes - lane)) continue;
                 int64_t d = 0;
                 for (; d + VALUE_WIDTH * LANES <= size; d += VALUE_WIDTH * LANES)
-                    add_values(a, values, work, block, lane, heads, d, VALUE_WIDTH, out);
-                for (; d < size; d += LANES) add_values(a, values, work, block, lane, heads, d, 1, out);
+                    add_values(a, values, block, lane, heads, d, VALUE_WIDTH, out);
+                for (; d < size; d += LANES) add_values(a, values, block, lane, heads, d, 1, out);
             }
+        }
     }
     return total;
 }
@@ -226,10 +240,10 @@ static void attend_tile(const Attention *a, const Batch *batch, Tile tile, const
         if (a->sinks) sink[lane] = widen(a->sinks[head]);
     }
 
-    const int64_t count = list_visits(a, batch, tile, work.visits);
-    Vec highest = score_keys(a, tile, queries, work, count);
+    work.count = list_visits(a, batch, tile, work.visits);
+    Vec highest = score_keys(a, tile, queries, work);
     highest = where(sink > highest, sink, highest);
-    const Vec total = weigh_values(a, tile, highest, work, count, sums[0]) + exponential(sink - highest);
+    const Vec total = weigh_values(a, tile, highest, work, sums[0]) + exponential(sink - highest);
 
     for (int lane = 0; lane < lanes; lane++) {
         Vec zeros = {0};
@@ -261,7 +275,7 @@ static int64_t scratch_bytes(const Batch *batch) {
 }
 
 static void attend(const Attention *a, const Batch *batch, const Element *query, Element *out, char *scratch) {
-    Workspace work = {(Vec *)(scratch + omp_get_thread_num() * scratch_bytes(batch)), NULL};
+    Workspace work = {(Vec *)(scratch + omp_get_thread_num() * scratch_bytes(batch))};
     work.visits = (Visit *)(work.scores + batch->longest * MIN(batch->rows, LANES));
     const int64_t group = a->heads / a->kv_heads, heads = MIN(group, LANES), parts = CEIL_DIV(group, heads);
     // Tiles are made lower where threads would otherwise have none.
