@@ -92,6 +92,16 @@ def joined_mlp_of(module: nn.Module) -> GatedMlp | None:
     return None
 
 
+def gate_of(experts: Any) -> str | None:
+    """The activation, if the experts compute `activation(gate) * up` from halves in that order."""
+    with suppress(Exception):  # It does something else to its input, and may raise anything.
+        if experts.gate_up_proj.shape[1] == 2 * experts.down_proj.shape[2]:
+            match type(experts)._apply_gate(_on_formulas(experts), _Call(None, None)):
+                case _Product(_Call(activation, _Half(_, 0)), _Half(_, 1)):
+                    return _activation_of(activation)
+    return None
+
+
 def projections_of_one_input(model: PreTrainedModel) -> list[list[nn.Linear]]:
     """Linear layers of one module that are given the same tensor, in the order of their calls.
 
@@ -179,11 +189,16 @@ def _gated_product(module: nn.Module, linears: int) -> tuple[object, object, nn.
     return None
 
 
-def _formula_of(module: nn.Module) -> object:
+def _on_formulas(module: nn.Module) -> Any:
+    """A copy whose children give formulas."""
     stand_in: Any = copy.copy(module)
     stand_in._modules = {name: partial(_Call, child) for name, child in module.named_children()}
+    return stand_in
+
+
+def _formula_of(module: nn.Module) -> object:
     with suppress(Exception):  # It does something else to its input, and may raise anything.
-        return type(module).forward(stand_in, _Formula())
+        return type(module).forward(_on_formulas(module), _Formula())
     return None
 
 

@@ -39,7 +39,7 @@ FAMILIES = {
 def calls(monkeypatch):
     """The arguments of each call of a float32 kernel, by its name."""
     library, made = load_kernels(torch.float32), {}
-    for name in ("blocks", "grouped_linear", "norm", "adapt", "linear"):
+    for name in ("blocks", "experts_down", "norm", "adapt", "linear"):
         kernel, made[name] = getattr(library, f"rollout_{name}"), []
 
         def note(*arguments, kernel=kernel, name=name):
@@ -72,7 +72,7 @@ def test_a_family_gets_the_parts_that_it_has_with_and_without_adapters(family, c
     for name, sample in samples:
         assert [other for other in models if follows(sample, models[other])] == [name]
     assert calls["blocks"]
-    assert bool(calls["grouped_linear"]) == ("experts" in parts)
+    assert bool(calls["experts_down"]) == ("experts" in parts)
     assert bool(calls["norm"]) == ("norms" in parts)
     if parts == "layers":
         assert Counter(map(len, calls.values())) == {0: 3, steps: 2}, "the layers, and the head"
@@ -127,7 +127,7 @@ def test_copies_in_sixteen_bits_change_no_bit_and_follow_the_weights(build, call
         assert follows(sample, model)
         assert engine.generate([1], max_tokens=8, seed=0).logprobs == sample.logprobs
         products = [[blocks[0].output for blocks, *_ in calls["blocks"]]]
-        products += [[layer for layer, *_ in calls[n]] for n in ("linear", "grouped_linear")]
+        products += [[layer for layer, *_ in calls[n]] for n in ("linear", "experts_down")]
         return {(bool(p[0].halves), bool(p[-1].halves)) for p in products if p}
 
     assert reads_copies(first) == {(False, True)}

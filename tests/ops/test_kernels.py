@@ -5,14 +5,20 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from rollout_grpc.ops.attention import AttentionOptions
 from rollout_grpc.ops.batch import NO_SLOT, FlatBatch
 from rollout_grpc.ops.cpu.attention import KernelAttention
 from rollout_grpc.ops.cpu.build import load_kernels
+from rollout_grpc.ops.cpu.experts import GroupedExperts
+from rollout_grpc.ops.cpu.halves import Halves
 from rollout_grpc.ops.cpu.linear import describe_linear, kernel_linear, multiply
 from rollout_grpc.ops.cpu.matmul import torch_matmuls
+from rollout_grpc.ops.cpu.modules import Kernels
 from rollout_grpc.ops.kv_cache import KVCache, LayerShape
+from rollout_grpc.ops.parts import gate_of
 from rollout_grpc.ops.portable.attention import PortableAttention
 from rollout_grpc.scheduling.plan import Span
 
@@ -119,3 +125,59 @@ def test_attention_over_scattered_and_shared_slots_is_right(target, dtype, threa
         for row, slots in enumerate(contexts):
             right = attend_by_definition(query[row], keys[slots], values[slots], options)
             assert (got[row] - right).abs().max() < TOLERANCE[dtype]
+
+
+class ClampedExperts(MixtralExperts):
+    """The limit has no effect on most inputs, so only the gate's form can show it."""
+
+    def _apply_gate(self, both):
+        gate, up = both.chunk(2, dim=-1)
+        return self.act_fn(gate) * up.clamp(max=2.0)
+
+
+def experts_by_definition(module, x, chosen, shares):
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for row, slot in (chosen < len(module.down_proj)).nonzero().tolist():
+        expert = chosen[row, slot]
+        inner = module._apply_gate(module.gate_up_proj[expert].double() @ x[row].double())
+        out[row] += shares[row, slot] * (module.down_proj[expert].double() @ inner)
+    return out
+
+
+@each_dtype
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("kind", "activation", "found"),
+    [
+        (MixtralExperts, "silu", "silu"),
+        (MixtralExperts, "gelu_pytorch_tanh", "gelu_tanh"),
+        (MixtralExperts, "relu", None),
+        (ClampedExperts, "silu", None),
+    ],
+)
+@torch.no_grad()
+def test_experts_are_right_and_the_same_bits_in_any_batch(
+    kind, activation, found, target, dtype, threads
+):
+    rng, _, library = random.Random(3), torch.manual_seed(3), load_kernels(dtype, target)
+    kernels = Kernels(library, dtype, (None, None), {}, Halves(library, []))
+    for case in range(8):
+        rows, width, inner, count = (rng.randint(1, most) for most in (40, 70, 40, 9))
+        sizes = {"hidden_size": width, "intermediate_size": inner, "num_local_experts": count}
+        config = MixtralConfig(hidden_act=activation, num_attention_heads=1, **sizes)
+        module = kind(config).to(dtype)
+        for weight in module.parameters():
+            weight.normal_(std=weight.shape[2] ** -0.5)
+        assert gate_of(module) == found
+        # Every other case is one rank's part, whose rows also choose experts that it lacks.
+        module._is_expert_parallel = case % 2
+        x, shares = torch.randn(rows, width).to(dtype), torch.rand(rows, 3).softmax(-1)
+        chosen = torch.randint(count + 2 * (case % 2), (rows, 3))
+        experts = GroupedExperts(kernels, module)
+        threads(3)
+        together = experts(x, chosen, shares)
+        error = together - experts_by_definition(module, x, chosen, shares)
+        assert error.abs().max() < TOLERANCE[dtype]
+        threads(1)
+        alone = map(experts, x[:, None], chosen[:, None], shares[:, None])
+        assert not found or torch.cat([*alone]).equal(together)

@@ -6,8 +6,6 @@ from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 import torch
 
 LORA_ROWS = 4
-MAX_GROUP = 4
-"""The most rows that are interleaved in one vector."""
 KINDS = {"attention": 0, "silu": 1, "gelu_tanh": 2}
 
 
@@ -67,6 +65,15 @@ class Block(Structure):
     )
 
 
+class Routing(Structure):
+    _fields_ = (
+        _fields(c_int64, "rows per_row experts")
+        + _fields(c_void_p, "chosen shares room")
+        + _fields(c_int64, "count held")
+        + _fields(c_void_p, "runs places sources interleaved")
+    )
+
+
 class Scan(Structure):
     _fields_ = _fields(
         c_void_p, "states query key value decay beta out first_rows counts sources targets"
@@ -79,13 +86,16 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 def declare(library: ctypes.CDLL) -> ctypes.CDLL:
     batch, linear, adapters = POINTER(Batch), POINTER(Linear), POINTER(Adapters)
+    routing = POINTER(Routing)
     entry_points: dict[str, tuple[type | None, list[type]]] = {
         "scan": (None, [POINTER(Scan), c_int64]),
         "scratch_bytes": (c_int64, [batch]),
         "interleaved_bytes": (c_int64, [c_int64, c_int64]),
         "activation_bytes": (c_int64, [c_int64, c_int64]),
         "linear": (None, [linear, *[c_void_p] * 3, *[c_int64] * 3]),
-        "grouped_linear": (None, [linear, c_void_p, c_int64, *[c_void_p] * 4, c_int64]),
+        "routing_bytes": (c_int64, [routing, c_int64]),
+        "experts_up": (None, [linear, routing, c_void_p, c_void_p, c_int64]),
+        "experts_down": (None, [linear, routing, c_int64, *[c_void_p] * 3, c_int64]),
         "adapt": (None, [adapters, linear, c_void_p, c_void_p, c_int64]),
         "norm": (None, [POINTER(Norm), c_void_p, c_void_p, c_int64, c_int64]),
         "halve": (c_int64, [c_void_p, c_void_p, c_int64, c_int64]),

@@ -1,5 +1,6 @@
 // The entry points. Each runs on torch's OpenMP threads; abi.py mirrors their arguments.
 #include "decoder.h"
+#include "experts.h"
 #include "recurrent.h"
 
 void rollout_scan(const Scan *s, int64_t threads) {
@@ -22,17 +23,29 @@ void rollout_linear(const Linear *layer, const Element *x, Vec *interleaved, voi
     }
 }
 
-// `counts` says how many of the sorted rows each expert has. Each may take GROUP - 1 more to interleave.
-void rollout_grouped_linear(const Linear *layer, const int64_t *counts, int64_t experts, const Element *x,
-                            const int64_t *sources, Vec *interleaved, Element *out, int64_t threads) {
-    Run runs[experts];
-    int64_t count = 0;
-    for (int64_t expert = 0, top = 0, group = 0; expert < experts; expert++) {
-        if (counts[expert]) runs[count++] = (Run){expert, top, counts[expert], group};
-        top += counts[expert], group += CEIL_DIV(counts[expert], GROUP);
-    }
+// `inputs` is the most that one of the experts' products has.
+int64_t rollout_routing_bytes(const Routing *routing, int64_t inputs) { return routing_bytes(routing, inputs); }
+
+// It fills in `routing`, and gives a sorted row of gates and ups for each choice that it holds.
+void rollout_experts_up(const Linear *layer, Routing *routing, const Element *x, Element *out, int64_t threads) {
+    sort_by_expert(routing);
 #pragma omp parallel num_threads(threads)
-    grouped_linear(layer, runs, count, x, sources, interleaved, out);
+    grouped_linear(layer, routing, x, layer->inputs, 0, out);
+}
+
+// With a `kind` of MLP, `x` holds the gates and ups, and is overwritten. With -1 it is gated already.
+void rollout_experts_down(const Linear *layer, const Routing *routing, int64_t kind, Element *x, Element *results,
+                          Element *out, int64_t threads) {
+    const int64_t inner = layer->inputs, stride = kind < 0 ? inner : 2 * inner;
+#pragma omp parallel num_threads(threads)
+    {
+        if (kind >= 0) {
+#pragma omp for
+            for (int64_t r = 0; r < routing->held; r++) gate(kind, x + r * stride, x + r * stride + inner, inner);
+        }
+        grouped_linear(layer, routing, x, stride, 1, results);
+        combine(routing, results, layer->outputs, out);
+    }
 }
 
 void rollout_adapt(const Adapters *adapters, const Linear *layer, const Element *x, Element *out, int64_t threads) {

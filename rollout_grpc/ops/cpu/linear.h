@@ -189,15 +189,15 @@ INLINE void store_tile(const Linear *layer, const Vec totals[][2], void *out, in
 
 // One panel of `out`'s columns, for `rows` rows from `top` on. `x` begins with those rows.
 OUTLINE void linear_panel(const Linear *layer, const Vec *x, void *out, int64_t top, int64_t rows, int64_t index,
-                          Mode mode, int is_expert) {
+                          Mode mode) {
     const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH), rest = inputs % DEPTH;
     int64_t tiles = CEIL_DIV(rows, GROUP * TILE_GROUPS);
     const int copied = layer->halves && tiles <= COPY_TILES;
     const int64_t stored = copied ? sizeof(Half) : sizeof(Element), panel_bytes = TILE_COLUMNS * inputs * stored;
     // A Zen 3 core reads several distant runs of memory a quarter faster than one. So for a few rows
     // each column comes from another part of the matrix, and fetching ahead is left to the processor.
-    // A Zen 5 core is a sixth slower that way on a dense model, so with AVX-512 it is only for experts.
-    const int spread = (LANES < 16 || is_expert) && rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
+    // A Zen 5 core is a sixth slower that way, so it is not for processors with AVX-512.
+    const int spread = LANES < 16 && rows * (int64_t)sizeof(float) <= FEW_ROWS * stored;
     const int64_t apart = spread ? CEIL_DIV(layer->outputs, TILE_COLUMNS) : 1, first = spread ? index : index * TILE_COLUMNS;
     const int64_t columns = MIN(TILE_COLUMNS, spread ? CEIL_DIV(layer->outputs - first, apart) : layer->outputs - first);
     const char *weights = (copied ? (const char *)layer->halves : (const char *)layer->weight) + first * inputs * stored;
@@ -249,39 +249,7 @@ OUTLINE void linear(const Linear *layer, const Vec *x, void *out, int64_t rows, 
         for (int64_t task; (task = __atomic_fetch_add(&shares[owner].taken, 1, __ATOMIC_RELAXED)) < tasks;) {
             const int64_t top = task / runs * block, first = from + task % runs * TASK_PANELS;
             for (int64_t panel = first; panel < MIN(to, first + TASK_PANELS); panel++)
-                linear_panel(layer, x + top / GROUP * turns, out, top, MIN(block, rows - top), panel, mode, 0);
+                linear_panel(layer, x + top / GROUP * turns, out, top, MIN(block, rows - top), panel, mode);
         }
-    }
-}
-
-// A run of rows, sorted by expert, that one expert multiplies.
-typedef struct { int64_t expert, top, rows, group; } Run;  // `group` is its first among the interleaved ones.
-
-// Run by every thread. `layer` is the first expert's, and the others' follow it in memory.
-// Row r of `out` is made from row `sources[r]` of `x`.
-static void grouped_linear(const Linear *layer, const Run *runs, int64_t count, const Element *x,
-                           const int64_t *sources, Vec *interleaved, Element *out) {
-    const int64_t inputs = layer->inputs, turns = CEIL_DIV(inputs, DEPTH);
-#pragma omp for schedule(dynamic)
-    for (const Run *run = runs; run < runs + count; run++)
-        for (int64_t row = 0; row < run->rows; row += GROUP) {
-            const Element *members[GROUP];
-            for (int i = 0; i < GROUP; i++) members[i] = x + sources[run->top + MIN(row + i, run->rows - 1)] * inputs;
-            interleave_group(members, inputs, interleaved + (run->group + row / GROUP) * turns);
-        }
-    // Long stretches of weights stream best, so experts are split only to keep all threads busy.
-    const int64_t panels = CEIL_DIV(layer->outputs, TILE_COLUMNS), parts = CEIL_DIV(16 * omp_get_num_threads(), count);
-#pragma omp for schedule(dynamic)
-    for (int64_t task = 0; task < count * parts; task++) {
-        const Run run = runs[task / parts];
-        const int64_t part = task % parts, block = row_block(run.rows, inputs);
-        Linear expert = *layer;
-        expert.weight += run.expert * layer->outputs * inputs;
-        if (expert.halves) expert.halves += run.expert * layer->outputs * inputs;
-        if (expert.bias) expert.bias += run.expert * layer->outputs;
-        for (int64_t row = 0; row < run.rows; row += block)
-            for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; panel++)
-                linear_panel(&expert, interleaved + (run.group + row / GROUP) * turns, out, run.top + row,
-                             MIN(block, run.rows - row), panel, STORE, 1);
     }
 }

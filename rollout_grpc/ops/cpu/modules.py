@@ -1,8 +1,7 @@
-"""Stand-ins for the forward passes of linear layers, norms and experts, and what they share."""
+"""Stand-ins for the forward passes of linear layers and norms, and what all stand-ins share."""
 
 import ctypes
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn import functional
 from rollout_grpc.model.lora import check_rows
 from rollout_grpc.ops.cpu import abi
 from rollout_grpc.ops.cpu.halves import Halves
-from rollout_grpc.ops.cpu.linear import describe_linear, fits, multiply
+from rollout_grpc.ops.cpu.linear import fits, multiply
 from rollout_grpc.ops.cpu.lora import StepAdapters
 from rollout_grpc.ops.cpu.matmul import FEW_ROWS, Matmul
 from rollout_grpc.ops.parts import RmsNorm
@@ -130,76 +129,3 @@ class KernelNorm:
 
 def describe_norm(weight: torch.Tensor, norm: RmsNorm) -> abi.Norm:
     return abi.Norm(weight.data_ptr(), len(weight), norm.eps, norm.offset)
-
-
-def expert_weights(module: Any) -> list[torch.Tensor]:
-    """Those of a block of experts that keeps to transformers' interface for them, or none."""
-    if getattr(module, "is_transposed", True) or getattr(module, "has_post_expert_norm", False):
-        return []
-    weights = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
-    return [w for w in weights if w is not None] if getattr(module, "has_gate", False) else []
-
-
-class GroupedExperts:
-    """Sorts the rows by expert, and makes each of the experts' two products in one call."""
-
-    def __init__(self, kernels: Kernels, module: Any) -> None:
-        self._kernels, self._module = kernels, module
-        self._own: Callable[..., torch.Tensor] = module.forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if len(args) != 3 or kwargs or args[0].ndim != 2 or not self._kernels.takes(args[0]):
-            return self._own(*args, **kwargs)
-        return self._run(*args)
-
-    def reproduces_module(self) -> bool:
-        experts, width, _ = self._module.down_proj.shape
-        generator = torch.Generator().manual_seed(0)
-        x = torch.randn((3, width), generator=generator).to(self._kernels.dtype)
-        chosen = torch.tensor([[0, experts - 1], [experts // 2, 0], [experts - 1, 0]])
-        shares = torch.rand((3, 2), generator=generator).to(x.dtype)
-        with suppress(Exception):  # Experts of another kind may raise anything on these.
-            ours, own = self._run(x, chosen, shares), self._own(x, chosen, shares)
-            error = (ours.float() - own.float()).norm() / own.float().norm()
-            return ours.dtype == own.dtype and error < (1e-4 if x.itemsize == 4 else 0.03)
-        return False
-
-    def _run(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        order = chosen.flatten().argsort(stable=True)
-        held = len(self._module.down_proj)
-        counts = chosen.flatten().bincount(minlength=held)
-        if len(counts) > held:
-            # Those of other ranks come last, and have no share.
-            counts = counts[:held]
-            order = order[: int(counts.sum())]
-            if not (len(order) and getattr(self._module, "_is_expert_parallel", False)):
-                return self._own(x, chosen, shares)
-        in_order = torch.arange(len(order))
-        gated = self._module._apply_gate(
-            self._product("gate_up_proj", x, order // chosen.shape[1], counts)
-        )
-        results = self._product("down_proj", gated, in_order, counts)
-        places = order.new_zeros(chosen.numel()).index_copy_(0, order, in_order).view(chosen.shape)
-        return functional.embedding_bag(
-            places, results.float(), mode="sum", per_sample_weights=shares.float()
-        ).to(x.dtype)
-
-    def _product(
-        self, name: str, x: torch.Tensor, sources: torch.Tensor, counts: torch.Tensor
-    ) -> torch.Tensor:
-        kernels, weight, x = self._kernels, getattr(self._module, name), x.contiguous()
-        if not fits(x, weight, kernels.dtype):
-            raise ValueError(f"The experts' {name} does not take {x.dtype} of {list(x.shape)}.")
-        layer = describe_linear(weight, getattr(self._module, f"{name}_bias", None))
-        layer.halves = kernels.halves.addresses.get(weight)
-        padded = len(sources) + (abi.MAX_GROUP - 1) * min(len(counts), len(sources))
-        room = kernels.room(kernels.library.rollout_interleaved_bytes(padded, layer.inputs))
-        out = x.new_empty((len(sources), layer.outputs))
-        kernels.library.rollout_grouped_linear(
-            layer,
-            counts.data_ptr(),
-            len(counts),
-            *(tensor.data_ptr() for tensor in (x, sources, room, out)),
-            torch.get_num_threads(),
-        )
-        return out

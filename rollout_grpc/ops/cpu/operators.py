@@ -17,18 +17,12 @@ from rollout_grpc.ops.batch import FlatBatch
 from rollout_grpc.ops.cpu.attention import KernelAttention
 from rollout_grpc.ops.cpu.build import KernelsUnavailableError, load_kernels
 from rollout_grpc.ops.cpu.decoder import FusedBlocks, FusedForward
+from rollout_grpc.ops.cpu.experts import GroupedExperts, expert_weights
 from rollout_grpc.ops.cpu.halves import Halves
 from rollout_grpc.ops.cpu.linear import kernel_linear
 from rollout_grpc.ops.cpu.lora import AdapterTables, StepAdapters
 from rollout_grpc.ops.cpu.matmul import FEW_ROWS, Matmul, fastest, torch_matmuls
-from rollout_grpc.ops.cpu.modules import (
-    GroupedExperts,
-    KernelLinear,
-    KernelNorm,
-    Kernels,
-    TunedLinear,
-    expert_weights,
-)
+from rollout_grpc.ops.cpu.modules import KernelLinear, KernelNorm, Kernels, TunedLinear
 from rollout_grpc.ops.cpu.recurrent import KernelRecurrence
 from rollout_grpc.ops.exchanges import Exchange, OutputSum, is_sharded
 from rollout_grpc.ops.kv_cache import KVCache
