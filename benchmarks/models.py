@@ -81,13 +81,18 @@ def random_adapter(model: str, seed: int) -> Lora:
     return Lora(factors)
 
 
-def _saved(model: Any, folder: Path, frozen: bool) -> str:
+def take_a_step(model: Any) -> None:
     """Adam's first step moves each weight by the learning rate, one way or the other."""
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
+        signs = torch.randint(2, weight.shape, generator=generator) * 2 - 1
+        weight.data.add_(signs, alpha=_LEARNING_RATE)
+
+
+def _saved(model: Any, folder: Path, frozen: bool) -> str:
+    for weight in model.parameters():
         weight.data.copy_(weight.data.bfloat16())
-        if not frozen:
-            signs = torch.randint(2, weight.shape, generator=generator) * 2 - 1
-            weight.data.add_(signs, alpha=_LEARNING_RATE)
+    if not frozen:
+        take_a_step(model)
     model.save_pretrained(folder)
     return str(folder)

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from benchmarks.models import take_a_step
 from rollout_client import RolloutClient
 from tests.support.servers import Server, running_server, wait_until
 
@@ -137,6 +138,7 @@ def _table(rows: dict[str, str]) -> str:
 
 def _tensors(model: str) -> Tensors:
     trainer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    take_a_step(trainer)
     return {name: parameter.detach().clone() for name, parameter in trainer.named_parameters()}
 
 
