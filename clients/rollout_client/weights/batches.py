@@ -48,8 +48,8 @@ class InlineOutlet:
         self._call = call
         self._copies: list[bytes] = []
         self._views: list[memoryview] = []
-        # glibc keeps free memory up to twice the largest block that was freed. With less, it gives
-        # each message's pages back, and the next message faults them in again.
+        # Freeing one large block makes glibc keep twice as much. Otherwise it gives each message's
+        # pages back, and the next message faults them in again.
         bytes(4 * self.capacity)
 
     def write(self, at: int, data: memoryview) -> None:

@@ -11,7 +11,7 @@
 #define VALUE_BLOCK 64
 #define VALUE_HEADS 4
 #define VALUE_WIDTH (REGISTERS / 8)
-#define AHEAD 96  // In visits. It is more than those that wait to be scored together.
+#define AHEAD 96  // How many visits lie between asking for a key or value and using it.
 
 typedef struct {
     int64_t rows, longest;         // `longest` is the highest position plus one.
