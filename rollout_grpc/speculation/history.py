@@ -8,8 +8,8 @@ from collections import OrderedDict
 SAMPLES_PER_PROMPT = 16
 CAPACITY = 1 << 20
 """In tokens of 8 bytes."""
-# An array and its entry take about as much memory as so many tokens.
-_OVERHEAD = 32
+# An array, and the list and the entry of its prompt, take at most as much memory as so many tokens.
+OVERHEAD = 48
 
 
 class History:
@@ -35,4 +35,4 @@ class History:
 
 
 def _size(token_ids: array[int]) -> int:
-    return len(token_ids) + _OVERHEAD
+    return len(token_ids) + OVERHEAD

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from rollout_client import AsyncRolloutClient, RolloutClient
+from rollout_grpc.speculation import history
 from tests.soak import plan
 from tests.soak.callers import Callers
 from tests.soak.sender import COMMITTED, NOT_COMMITTED, UNKNOWN, running_sender
@@ -30,6 +31,8 @@ class Load:
     burst_seconds: float = 20
     growth_mb: float = 4
     least_preemptions: int = 1
+    warm_up_samples: int = history.CAPACITY // history.OVERHEAD
+    """They fill speculation's bounded history, whose growth would look like a leak."""
 
 
 def soak(load):
@@ -43,12 +46,16 @@ def soak(load):
     ):
         client.push_weights(plan.adapter_of(0), adapter=plan.ADAPTER, policy_version=0)
         plan.verify(client)  # It also builds the seeded models, before there are threads.
-        began = time.monotonic()
+        prompts = [divmod(number, 256) for number in range(load.warm_up_samples)]
+        for start in range(0, len(prompts), 1000):
+            client.generate_many(prompts[start : start + 1000], max_tokens=6, progress_bar=False)
+        before, began = client.info().counters.preemptions, time.monotonic()
         callers, memory, committed = asyncio.run(_run(load, server, client))
         figures = {"seconds": round(time.monotonic() - began), **callers.counts}
         wait_until(lambda: (i := client.info()).running_sequences + i.waiting_sequences == 0)
         wait_until(lambda: not rings_of(server.process))
         info = client.info()
+        preemptions = info.counters.preemptions - before
         faults = callers.faults + ["The server logged a traceback."] * (
             "Traceback" in server.output
         )
@@ -57,7 +64,7 @@ def soak(load):
     early, late = (statistics.median(memory[i * quarter :][:quarter]) for i in (1, 3))
     figures |= {
         "largest gap to the oracle": f"{callers.worst_gap:.1e}",
-        "preemptions": info.counters.preemptions,
+        "preemptions": preemptions,
         "updates": info.updates.count - 1,
         "senders killed": load.senders,
         "of them, after their commit": committed,
@@ -68,7 +75,7 @@ def soak(load):
         (figures["updates"] == load.senders * load.updates_per_sender + committed, "Lost updates."),
         (info.kv_cache_tokens_used == 0, "Cache is held with no call open."),
         (late - early <= load.growth_mb, f"Memory grew by {late - early:.1f} MB."),
-        (info.counters.preemptions >= load.least_preemptions, "The cache was never full."),
+        (preemptions >= load.least_preemptions, "The cache was never full."),
         (callers.counts["logprobs right"], "No logprob was checked."),
     ]:
         faults += [] if holds else [fault]

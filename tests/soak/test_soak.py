@@ -15,6 +15,7 @@ def test_a_short_soak_finds_nothing_wrong():
         pause_seconds=20,
         growth_mb=40,
         least_preemptions=0,
+        warm_up_samples=10,
     )
     figures, faults = soak(load)
     assert faults == []
