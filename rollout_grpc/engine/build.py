@@ -226,7 +226,7 @@ def _speculation(
     """What sizes the drafts, if there are to be any, and words for the start-up line."""
     if options.speculation == "off":
         return None, "off"
-    if can.shares_prefixes and can.bytes_per_sequence:
+    if can.pools_states:
         return None, "off, since a recurrent state cannot be cut back"
     if not can.takes_drafts:
         return None, "off, since this runner's cache cannot be cut back"
@@ -243,7 +243,7 @@ def _scheduler(
     can: Capabilities, room: int, step_tokens: int, options: EngineOptions, progress: Progress
 ) -> Scheduler[Job]:
     """One that keeps the cache within `room` bytes, unless the operator has set its size."""
-    hybrid = can.shares_prefixes and can.bytes_per_sequence > 0
+    hybrid = can.pools_states
     # Recurrent states get at most half of the room, and snapshots at least a third of that.
     states = room // 2 // can.bytes_per_sequence if can.bytes_per_sequence else sys.maxsize
     sequences = min(options.max_sequences, max(1, states * 2 // 3 if hybrid else states))

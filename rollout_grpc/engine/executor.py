@@ -142,7 +142,7 @@ class Executor:
             logits = self._runner.forward(spans, contexts, future_tokens)
         except Exception as error:
             return _as_rollout_error(error)
-        if len(step.samplers) == len(jobs) and not [j for j in jobs if j.computed <= j.prefill_end]:
+        if len(step.samplers) == len(jobs) and all(j.computed > j.prefill_end for j in jobs):
             step.decode_rows = len(logits)
         self.collect()
         try:

@@ -165,13 +165,12 @@ class SampleJob(_Job):
         tokens, output, known = self.token_ids, self._output, self.logits_from + 1
         if len(tokens) > known:
             del tokens[known:]
-        if version != output.version:
-            output.change_version(version)
         taken = 0
-        while (logprob := sampled.logprobs[row + taken]) == logprob:  # Not NaN.
+        while (logprob := sampled.logprobs[row + taken]) <= math.inf:  # Not NaN.
             token = sampled.token_ids[row + taken]
             tokens.append(token)
             output.logprobs.append(logprob)
+            output.versions.append(version)
             output.numbers += _TOKEN_NUMBERS
             stops = not self._plain and self._note_more(sampled, row + taken)
             taken += 1

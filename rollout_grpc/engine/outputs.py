@@ -23,10 +23,7 @@ class SampleOutput:
     prompt_token_ids: tuple[int, ...] = ()
     token_ids: array[int] = field(default_factory=lambda: array("q"))
     logprobs: array[float] = field(default_factory=lambda: array("f"))
-    version: int = 0
-    """That of its latest tokens."""
-    earlier_versions: tuple[int, ...] = ()
-    """For each token before those."""
+    versions: array[int] = field(default_factory=lambda: array("Q"))
     raw_logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     tops: list[Top] = field(default_factory=list)
@@ -37,14 +34,6 @@ class SampleOutput:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     numbers: int = 0
-
-    @property
-    def versions(self) -> tuple[int, ...]:
-        latest = len(self.logprobs) - len(self.earlier_versions)
-        return self.earlier_versions + (self.version,) * latest
-
-    def change_version(self, version: int) -> None:
-        self.earlier_versions, self.version = self.versions, version
 
     def to_piece(self) -> Sample:
         """Call it once for each of a sample's outputs, in their order."""
@@ -57,7 +46,7 @@ class SampleOutput:
             index=self.index,
             token_ids=tuple(self.token_ids),
             logprobs=tuple(self.logprobs),
-            policy_versions=self.versions,
+            policy_versions=tuple(self.versions),
             top_logprobs=tuple(map(_top_logprobs, self.tops)),
             sampling_masks=tuple(tuple(mask.tolist()) for mask in self.masks),
             text=text,

@@ -50,6 +50,11 @@ class Capabilities:
     batch_invariant: bool
     """A token's logits are the same bits in every batch, with or without an adapter."""
 
+    @property
+    def pools_states(self) -> bool:
+        """Its spans name recurrent states, as a hybrid model's do on the paged runner."""
+        return self.shares_prefixes and self.bytes_per_sequence > 0
+
 
 class Runner(Protocol):
     @property
