@@ -1,6 +1,5 @@
 import sys
 
-import psutil
 import pytest
 import torch
 import transformers
@@ -9,9 +8,27 @@ from rollout_grpc.weights.memory import DeviceMemory, HostMemory, InPlaceMemory
 from rollout_grpc.weights.store import WeightStore
 from rollout_grpc.weights.tensors import all_finite, bytes_of
 from tests.support.models import tiny_model
+from tests.support.programs import run
 from tests.support.weights import holds, snapshot
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+MEGABYTES_AT_EACH_STAGE = """
+import psutil, torch
+from rollout_grpc.weights.memory import HostMemory
+
+def report():
+    print(psutil.Process().memory_info().rss / 2**20)
+
+holders = [[torch.ones(10 << 20)] for _ in range(2)]
+report()
+memory = HostMemory(holders)
+report()
+for index in range(2):
+    memory.spare(index).fill_(2)
+report()
+memory.release_spares()
+report()
+"""
 
 
 def test_the_store_owns_aligned_weights_and_keeps_them_tied(tmp_path):
@@ -51,16 +68,12 @@ def test_swaps_and_releases_touch_only_what_they_should(kind, device):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count released pages longer")
 def test_spares_cost_memory_only_between_a_write_and_a_release():
-    resident = lambda: psutil.Process().memory_info().rss / 2**20  # noqa: E731
-    holders = [[torch.ones(10 << 20)] for _ in range(2)]
-    start = resident()
-    memory = HostMemory(holders)
-    assert resident() - start < 20
-    for index in range(2):
-        memory.spare(index).fill_(2)
-    assert 60 < resident() - start < 100
-    memory.release_spares()
-    assert resident() - start < 20
+    """In a new process, since what malloc gives back depends on all that ran before."""
+    output = run([sys.executable, "-c", MEGABYTES_AT_EACH_STAGE])
+    start, built, written, released = map(float, output.split())
+    assert built - start < 20
+    assert 60 < written - start < 100
+    assert released - start < 20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
