@@ -2,7 +2,10 @@
 
 import gc
 import os
+import random
+import secrets
 import sys
+from unittest.mock import patch
 
 # Before torch is imported: OpenMP threads that spin on shared cores slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -27,6 +30,22 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Each training run asks for a full collection, which would walk all that was imported."""
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected():
+    """Other files' garbage must not log or warn in the middle of a test."""
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """The same draws whatever ran before, in torch and in an engine of this process."""
+    import torch
+
+    torch.manual_seed(0)
+    with patch.object(secrets, "randbits", random.Random(0).getrandbits):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """No call holds up the others, or takes memory without a bound."""
 
 import asyncio
+import gc
 import sys
 import tracemalloc
 
@@ -164,6 +165,7 @@ def test_no_token_is_computed_twice_for_a_slow_reader(folder, runner):
 
 def calls_in_a_step(engine):
     calls = []
+    gc.collect()  # Or the step might run the finalizers of other tests' objects.
     sys.setprofile(lambda _, event, __: calls.append(event == "call"))
     engine.step()
     sys.setprofile(None)

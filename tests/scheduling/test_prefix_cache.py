@@ -1,3 +1,4 @@
+import gc
 import sys
 import tracemalloc
 from array import array
@@ -31,6 +32,7 @@ def test_a_cached_token_costs_under_32_bytes():
 def test_a_commit_makes_as_few_calls_with_a_full_cache_as_with_one_prompt():
     def calls_in_a_reset(scheduler):
         calls = []
+        gc.collect()  # Or finalizers might be counted.
         sys.setprofile(lambda *event: calls.append(event))
         scheduler.reset()
         sys.setprofile(None)

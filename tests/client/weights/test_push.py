@@ -23,10 +23,10 @@ NORM = "model.norm.weight"
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
 
 
-def large(seed, dtype=torch.float32):
+def large(seed, dtype=torch.float32, count=4):
     """Several times the ring, in tensors that end inside a chunk."""
     generator = torch.Generator().manual_seed(seed)
-    tensors = {f"w{i}": torch.rand(1_300_003 * i, generator=generator) for i in range(1, 5)}
+    tensors = {f"w{i}": torch.rand(1_300_003 * i, generator=generator) for i in range(1, count + 1)}
     return torch.nn.ParameterDict(tensors).to(dtype).requires_grad_(False)
 
 
@@ -37,16 +37,16 @@ def nudge(model, share):
 
 @pytest.mark.parametrize("shared_memory", [pytest.param(True, marks=needs_linux), False])
 def test_a_large_update_arrives_without_a_second_copy_in_the_sender(shared_memory):
-    with weights_server(large(0)) as served:
-        new = large(1)
-        served.client.push_weights(large(2))
+    with weights_server(large(0, count=6)) as served:
+        new = large(1, count=6)
+        served.client.push_weights(large(2, count=6))
         tracemalloc.start()
         update = served.client.push_weights(new, shared_memory=shared_memory)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert holds(served.model, snapshot(new))
         assert (update.shared_memory, update.delta_tensors) == (shared_memory, 0)
-        assert peak < update.bytes_received * 0.75  # The messages under way, at both ends.
+        assert peak < update.bytes_received * 0.5  # The messages under way, at both ends.
 
 
 @needs_linux
@@ -159,7 +159,7 @@ def test_a_second_sender_is_told_before_its_source_is_touched(served):
 def test_a_commit_that_times_out_or_is_cancelled_is_withdrawn(served):
     served.commits.hold = True
     with pytest.raises(DeadlineExceededError, match=f"{served.address} .* committing"):
-        served.client.push_weights(tiny_model(seed=1), timeout=1.5)
+        served.client.push_weights(tiny_model(seed=1), timeout=4)
     wait_until(served.commits.held.pop().future.cancelled)
 
     async def run():
