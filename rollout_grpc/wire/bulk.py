@@ -57,6 +57,8 @@ def _entries(
             size = _FIXED_SIZES[form]
         else:
             raise DecodeError(f"A field has the wire type {form}.")
+        if at + size > len(raw):
+            raise DecodeError("A field does not end.")
         yield field, size
         inner = field.message_type if field and form == _DELIMITED else None
         if inner and (innermost or _holds_messages(inner)):

@@ -1,6 +1,6 @@
 import pytest
 from google.protobuf.message import DecodeError
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from rollout_grpc.core import limits
@@ -37,6 +37,7 @@ def test_bytes_that_would_swell_are_refused_unparsed(part, copies, field):
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.binary(max_size=24))
+@example(b"2\x80\x80\x80\x0b")  # A field that claims 23 MB, and has none.
 def test_only_bytes_that_are_no_message_are_called_so(tail):
     try:
         check_bulk(PADDING + tail, KIND)
