@@ -1,8 +1,10 @@
 """`python -m rollout_grpc.serve`, as people run it."""
 
+import os
 import re
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
@@ -141,8 +143,11 @@ def test_a_trainers_sharded_checkpoint_loads_from_any_path_and_sigterm_stops_it(
 
 
 @pytest.mark.parametrize("stop", ["stdin", "interrupt"])
-def test_it_stops_while_still_loading(model_folder, stop):
-    with starting_server(model_folder) as server:
+def test_it_stops_while_still_loading(model_folder, stop, tmp_path):
+    # An import that never ends, since the tiny model could be loaded before the test acts.
+    (tmp_path / "torch.py").write_text("import threading; threading.Event().wait()")
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with starting_server(model_folder, python=sys.executable, env=env) as server:
         server.wait_for("^Importing")
         if stop == "stdin":
             server.process.stdin.close()

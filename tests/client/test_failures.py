@@ -1,11 +1,13 @@
 """Both clients against the real gRPC server, with a backend that fails on cue."""
 
 import asyncio
+import itertools
 import math
 import pickle
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -117,10 +119,13 @@ def test_closing_a_stream_stops_it(scripted, connect):
     wait_until(lambda: scripted.backend.open_calls == 0)
 
 
-def test_waiting_outlasts_a_load_and_says_why_it_gave_up(idle_scripted, connect):
+def test_waiting_outlasts_a_load_and_says_why_it_gave_up(idle_scripted, connect, monkeypatch):
     client = connect(idle_scripted.start(loaded=False).address, retries=0)
-    with pytest.raises(DeadlineExceededError, match=r"within 1 s.*still loading"):
-        client.wait_until_ready(1)
+    with monkeypatch.context() as patch:
+        # The time is up after two polls, however long those take.
+        patch.setattr(retries, "time", SimpleNamespace(monotonic=itertools.count(0, 25).__next__))
+        with pytest.raises(DeadlineExceededError, match=r"within 100 s.*still loading"):
+            client.wait_until_ready(100)
     threading.Timer(0.2, idle_scripted.finish_loading).start()
     assert client.wait_until_ready() == INFO
 

@@ -69,8 +69,8 @@ def test_a_failure_names_its_prompt_and_stops_the_others(connect, server, client
         client.resume()
 
 
-def test_wrong_arguments_are_refused_before_anything_is_sent(connect, server, client):
-    before, many = client.info().counters, connect(server.address)
+def test_wrong_arguments_are_refused_before_anything_is_sent(connect, scripted):
+    many = connect(scripted.address)
     for call, reason in [
         (lambda: many.generate_many("a prompt"), "must be a list"),
         (lambda: many.generate_many([5, 6, 7]), r"prompts\[0\]"),
@@ -85,7 +85,7 @@ def test_wrong_arguments_are_refused_before_anything_is_sent(connect, server, cl
     ]:
         with pytest.raises(InvalidRequestError, match=reason):
             call()
-    assert client.info().counters == before
+    assert not scripted.backend.requests
 
 
 def test_a_batch_of_samples_lines_up_with_a_forward_pass(client, model):

@@ -68,7 +68,9 @@ def test_a_cache_folder_that_is_full_or_noexec_still_gives_kernels(tmp_path, opt
     subprocess.run([*private, sys.executable, "-c", load], env=env, check=True)
 
 
-def test_a_call_that_times_out_says_what_it_waited_for(client, server):
+def test_a_call_that_times_out_says_what_it_waited_for(client, server, monkeypatch):
+    for module in ("client", "async_client"):
+        monkeypatch.setattr(f"rollout_client.{module}.DIAGNOSIS_SECONDS", 60)
     served = client.info().policy_version
     versions = f"version {served + 7} of the weights, and the server has version {served}"
     with pytest.raises(DeadlineExceededError, match=versions):

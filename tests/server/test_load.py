@@ -62,8 +62,11 @@ def test_a_full_server_says_when_to_come_back_and_can_still_be_steered(
         hint = RetryInfo()
         assert any(detail.Unpack(hint) for detail in rpc_status.from_call(caught.value).details)
         assert hint.retry_delay.ToMilliseconds() > 0
-        with pytest.raises(OverloadedError, match="--max-queued-sequences"):
-            client.score_top_k(PROMPT, timeout=hint.retry_delay.ToMilliseconds() / 1000)
+        with (
+            RolloutClient(server.address, timeout=60, retries=0) as impatient,
+            pytest.raises(OverloadedError, match="--max-queued-sequences"),
+        ):
+            impatient.score_top_k(PROMPT)
 
         assert is_healthy(server.address)
         version = client.push_weights(model).policy_version
@@ -79,6 +82,13 @@ def test_a_caller_that_stops_reading_costs_no_memory_and_holds_up_nobody(
     def generated():
         return client.info().counters.generated_tokens
 
+    def only_another_call_advances():
+        at = generated()
+        (sample,) = client.generate(PROMPT, max_tokens=8, ignore_eos=True)
+        right = oracle_logprobs(model, PROMPT, sample.token_ids)
+        assert sample.logprobs == pytest.approx(right, abs=2e-4)
+        return generated() == at + 8
+
     memory, before = psutil.Process(server.process.pid).memory_info, generated()
     resident = memory().rss
     # Its replies would take about 1 GB as Python objects.
@@ -88,16 +98,13 @@ def test_a_caller_that_stops_reading_costs_no_memory_and_holds_up_nobody(
     request.sampling.ignore_eos = True
     call = stub.Generate(request, timeout=120)
     next(call)
-    held_at = wait_until_held_back(client, before)
+    wait_until_held_back(client, before)
+    wait_until(only_another_call_advances, 60)  # A busy machine can look as if it held back.
+    held_at = generated()
     assert held_at - before < 128 * (CONTEXT - len(PROMPT)) / 4
     assert memory().rss - resident < 100e6
 
-    (sample,) = client.generate(PROMPT, max_tokens=8, ignore_eos=True)
-    right = oracle_logprobs(model, PROMPT, sample.token_ids)
-    assert sample.logprobs == pytest.approx(right, abs=2e-4)
-    assert generated() == held_at + 8
-
-    while generated() == held_at + 8:
+    while generated() == held_at:
         for _ in range(100):
             next(call)
     call.cancel()

@@ -1,5 +1,6 @@
 """A sender that is killed, frozen or cut off, on each of the paths that an update can take."""
 
+import asyncio
 import contextlib
 import itertools
 import random
@@ -83,18 +84,37 @@ def test_a_sender_that_is_cut_off_at_any_byte_knows_what_is_served(
     wait_until(lambda: not rings_of(server.process))
 
 
+class SkippingLoop(asyncio.SelectorEventLoop):
+    """Its timeouts run out when the test says so."""
+
+    skipped = 0
+
+    def time(self):
+        return super().time() + self.skipped
+
+    def skip(self, seconds):
+        self.skipped += seconds
+        self.call_soon_threadsafe(lambda: None)
+
+
 @paths
-def test_a_frozen_sender_loses_its_turn(path, monkeypatch):
+def test_a_frozen_sender_loses_its_turn(path, monkeypatch, caplog):
+    def is_given_up():
+        loop.skip(weight_methods.STALL_SECONDS)
+        return "sender was silent" in caplog.text
+
     sender = plan.PATHS.index(path)
     old = plan.first_version(sender)
     flags = ["--after-message", 2, "--signal", "SIGSTOP"]
-    monkeypatch.setattr(weight_methods, "STALL_SECONDS", 1.5)
+    loop = SkippingLoop()
+    monkeypatch.setattr(asyncio.events, "new_event_loop", lambda: loop)
     with (
         weights_server(tiny_model()) as served,
         running_sender(served.address, sender, *flags) as process,
     ):
         wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, 60)
         assert bool(rings_of(process)) == (path in ("shared_memory", "adapter"))
+        wait_until(is_given_up)
         wait_for_turn(served.client)
         wait_until(lambda: not rings_of(process))
         if path == "adapter":

@@ -123,7 +123,8 @@ def test_what_is_no_plain_adapter_is_sent_merged_and_says_so_once(
         assert client.push_weights(train(trainer, seed), adapter="a").adapter == ""
         client.verify_weights(trainer, adapter="a")
         assert_serves(client, trainer)
-    assert [reason in record.message for record in caplog.records] == [True]
+    said = [record for record in caplog.records if record.name.startswith("rollout_client")]
+    assert [reason in record.message for record in said] == [True]
     assert client.list_adapters() == ()
     if options:
         trainer.save_pretrained(tmp_path)

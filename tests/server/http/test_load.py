@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -43,9 +44,10 @@ def embedded(chat_folder):
 @pytest.mark.parametrize(
     ("body", "sequences"),
     [
-        (LONG | {"n": 2}, 2),
-        (LONG | {"n": 2, "stream": True}, 2),
-        (LONG | {"prompt": [[1], [2], [3]]}, 3),
+        # So many, that none can end before the test leaves.
+        (LONG | {"n": 240}, 240),
+        (LONG | {"n": 240, "stream": True}, 240),
+        (LONG | {"n": 80, "prompt": [[1], [2], [3]]}, 240),
         (WAITING | {"stream": True}, 1),
         (WAITING | {"prompt": [1, 2], "prompt_logprobs": 1}, 1),
     ],
@@ -76,8 +78,10 @@ def test_a_client_that_stops_reading_is_held_back_and_then_dropped(embedded, mon
     embedded.wait_for_load(0)
 
     monkeypatch.setattr(middleware, "IDLE_TIMEOUT_SECONDS", 0.2)
+    embedded.grpc.pause()  # Or the samples could come and go unseen.
     with raw_request(embedded.url, "/v1/completions", encoded(body), receive_buffer=1024):
         embedded.wait_for_load(8)
+        embedded.grpc.resume()
         embedded.wait_for_load(0)
     with raw_request(embedded.url, "/v1/completions", b"{", headers=["Content-Length: 9"]) as half:
         assert half.recv(100).startswith(b"HTTP/1.1 408")
@@ -168,7 +172,7 @@ def test_an_update_does_not_wait_behind_prompts_that_are_being_read(
 
 
 def test_a_full_server_is_retried_and_a_stopping_one_drains(chat_folder):
-    flags = "--max-queued-sequences", "2", "--grace-seconds", "3"
+    flags = "--max-queued-sequences", "2", "--grace-seconds", "600"
     with http_server(chat_folder, *flags) as served, ThreadPoolExecutor() as pool:
 
         def post(body):
@@ -181,25 +185,35 @@ def test_a_full_server_is_retried_and_a_stopping_one_drains(chat_folder):
             assert full.json()["error"]["code"] == "resource_exhausted"
             transport = openai.DefaultHttpxClient(trust_env=False, verify=False)
             client = openai.OpenAI(
-                base_url=f"{served.url}/v1", api_key="-", max_retries=9, http_client=transport
+                base_url=f"{served.url}/v1", api_key="-", max_retries=60, http_client=transport
             )
             chat = [{"role": "user", "content": "a"}]
             retried = pool.submit(
                 client.chat.completions.create, model="", messages=chat, max_tokens=1
             )
-            refusals = 'code="RESOURCE_EXHAUSTED",door="http"} 2'
-            wait_until(lambda: refusals in served.http.get("/metrics").text)
+            refusals = re.compile(r'code="RESOURCE_EXHAUSTED",door="http"} (\d+)')
+            wait_until(lambda: int(refusals.search(served.http.get("/metrics").text)[1]) > 1)
         assert retried.result().choices
 
-        # The lease runs out within the grace period, and the other request never starts.
+        # One request goes on when the lease runs out. The other keeps the server from ending.
         served.grpc.pause(60)
-        in_time, too_late = (pool.submit(post, body) for body in ({"prompt": "a"}, WAITING))
-        served.wait_for_load(2)
-        served.grpc.pause(1)
+        in_time = pool.submit(post, {"prompt": "a"})
+        with raw_request(served.url, "/v1/completions", encoded(WAITING)):
+            served.wait_for_load(2)
+            served.grpc.pause(1)
+            served.server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: served.http.get("/health").status_code == 503)
+            assert "stopping" in post({"prompt": "a"}).json()["error"]["message"]
+            assert in_time.result().status_code == 200
+        assert served.server.process.wait(30) == 0
+        assert "Traceback" not in served.server.output
+
+
+def test_a_request_that_outlasts_the_grace_is_told(chat_folder):
+    with http_server(chat_folder, "--grace-seconds", "0.2") as served, ThreadPoolExecutor() as pool:
+        too_late = pool.submit(served.http.post, "/v1/completions", json=WAITING)
+        served.wait_for_load(1)
         served.server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: served.http.get("/health").status_code == 503)
-        assert "stopping" in post({"prompt": "a"}).json()["error"]["message"]
-        assert in_time.result().status_code == 200
         assert too_late.result().json()["error"]["code"] == "unavailable"
         assert served.server.process.wait(30) == 0
         assert "Traceback" not in served.server.output

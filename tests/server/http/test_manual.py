@@ -17,7 +17,7 @@ def test_the_example_runs(served, capsys):
     assert f"http://127.0.0.1:{port}/" in script
     exec(script.replace(f"http://127.0.0.1:{port}", served.url), {})
     printed = capsys.readouterr().out
-    assert printed.count("] 0\n") == 2
+    assert len(re.findall(r" \[[\d, ]+\] 0\n", printed)) == 2
     assert printed.endswith((" max_tokens\n", " end_turn\n"))
 
 

@@ -15,6 +15,7 @@ WAITING = {"prompt": [1], "min_policy_version": 10**9}
 
 def test_the_token_route_gives_each_tokens_candidates(served, chat_model):
     params = {"max_tokens": 5, "top_k": 4, "temperature": 0.7, "logprobs": 2, "ignore_eos": True}
+    params["seed"] = 0  # Other tokens could meet two logits that rounding puts in either order.
     reply = served.post("/inference/v1/generate", token_ids=[1, 2], sampling_params=params)
     (choice,) = reply["choices"]
     logits = oracle_logits(chat_model, [1, 2], choice["token_ids"]) / 0.7
