@@ -110,6 +110,8 @@ class Checkpoint:
             (module if placement else module.to(device)).eval().requires_grad_(False)
         if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
             use_attention(model, "eager")  # The default attention leaves the cap out.
+        if _has_unaligned_experts(model):
+            model.set_experts_implementation("eager")
         return model
 
     def end_of_sequence_ids(
@@ -207,6 +209,13 @@ def _has_vision(config: PreTrainedConfig) -> bool:
     whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
     text: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
     return text is whole or text.__name__ not in (config.architectures or ())
+
+
+def _has_unaligned_experts(model: PreTrainedModel) -> bool:
+    """torch's grouped product, which is the default, takes only rows of a multiple of 16 bytes."""
+    experts = (module for module in model.modules() if hasattr(module, "is_transposed"))
+    weights = (weight for module in experts for weight in module.parameters() if weight.ndim == 3)
+    return any(size * weight.itemsize % 16 for weight in weights for size in weight.shape[1:])
 
 
 def one_line(error: Exception) -> str:

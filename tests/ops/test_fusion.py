@@ -16,6 +16,8 @@ from tests.support.weights import lora_model
 
 WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# transformers' default for experts cannot run this width. A checkpoint does not keep the choice.
+ODD_WIDTH = {"intermediate_size": 21, "experts_implementation": "eager"}
 LONG = {"rope_type": "default", "rope_theta": 1e4, "original_max_position_embeddings": 16}
 FAMILIES = {
     "mistral": ("layers", {"sliding_window": 9}),
@@ -27,7 +29,7 @@ FAMILIES = {
     "smollm3": ("layers", {"no_rope_layers": [1, 0]}),
     "phi": ("attention", {"partial_rotary_factor": 0.5}),
     "granite": ("attention, MLPs, norms", {"residual_multiplier": 0.5}),
-    "mixtral": ("attention, experts, norms", EXPERTS),
+    "mixtral": ("attention, experts, norms", EXPERTS | ODD_WIDTH),
     "gpt_oss": ("attention, norms", WINDOWS | EXPERTS),
     # What these two do to their queries has no effect on the first few tokens.
     "olmo": ("MLPs", {"clip_qkv": 4.0}),
