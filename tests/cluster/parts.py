@@ -25,7 +25,7 @@ def assert_right(models, prompt, token_ids, logprobs, versions):
 
 
 def assert_serves(client, model, version, prompt=PROMPT, **options):
-    for sample in client.generate(prompt, max_tokens=8, ignore_eos=True, **options):
+    for sample in client.generate(prompt, max_tokens=8, ignore_eos=True, seed=0, **options):
         assert set(sample.policy_versions) == {version}
         assert_right(
             {version: model}, prompt, sample.token_ids, sample.logprobs, sample.policy_versions

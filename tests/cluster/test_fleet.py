@@ -2,8 +2,9 @@
 
 import asyncio
 import copy
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -20,6 +21,7 @@ from rollout_grpc.core.errors import (
 )
 from rollout_grpc.core.generation import GenerateRequest, SamplingParams
 from rollout_grpc.core.scoring import ScoreRequest
+from rollout_grpc.engine import output_queue
 from tests.cluster.fleets import running_fleet
 from tests.cluster.parts import (
     PROMPT,
@@ -57,6 +59,23 @@ def busy_replica(client):
     return index
 
 
+@contextmanager
+def paused_early(rig):
+    """The engine pauses itself in what is begun inside. A pause from here could come too late."""
+    steps, paused = itertools.count(1), Future()
+    for engine in (actor.backend._engine for actor in rig.actors):
+
+        def forward(*arguments, engine=engine, plain=engine._runner.forward):
+            if next(steps) == 5:
+                engine.pause(60).add_done_callback(paused.set_result)
+            return plain(*arguments)
+
+        engine._runner.forward = forward
+    yield
+    paused.result(30)
+    rig.client.pause()
+
+
 def kill_all(rig):
     for actor in rig.actors:
         actor.may_start = False
@@ -75,9 +94,13 @@ def test_a_group_that_moves_is_the_group_that_would_have_been(rig, more):
     expected = client.generate("Once", **options)
     counted = client.info().counters.generated_tokens
 
-    stream = client.stream("Once", **options)
-    pieces = [next(stream) for _ in range(7)]
-    client.pause()
+    with paused_early(rig):
+        stream = client.stream("Once", **options)
+        pieces = [next(stream)]
+    # A token that died unsent would be sampled, and counted, again.
+    made = client.info().counters.generated_tokens - counted
+    while sum(len(piece.token_ids) for piece in pieces) < made:
+        pieces.append(next(stream))
     rig.actors[busy_replica(client)].kill()
     wait_until_back(client, restarts=1)
     client.resume()
@@ -256,9 +279,11 @@ def test_requests_that_wait_for_a_replica_can_be_aborted_or_go_on(rig, models, p
 
 def test_a_drain_during_sleep_is_refused_by_all(rig, models):
     client = rig.client
-    stream = client.stream(PROMPT, **LONG)
-    pieces = [next(stream)]
+    with paused_early(rig):
+        stream = client.stream(PROMPT, **LONG)
+        pieces = [next(stream)]
     client.sleep()
+    client.resume()
     with pytest.raises(PreconditionError, match="drained"):
         client.push_weights(models[1], in_flight="drain")
     client.push_weights(models[1])
@@ -285,7 +310,9 @@ def test_a_caller_that_stops_reading_holds_its_samples_back(rig):
 
     rig.run(read(1))
     made = wait_until_held_back(rig.client)
-    assert made * 600 < 4 * messages.WINDOW
+    # Each of the samples may have gathered a piece, and two more are on their way.
+    room = messages.WINDOW + output_queue.CAPACITY + (request.n + 2) * output_queue.PIECE_NUMBERS
+    assert made * 600 < room < request.n * LONG["max_tokens"] * 600 / 2
     rig.run(read(made + 50))
     rig.run(pieces.aclose())
     wait_until(lambda: (i := rig.client.info()).running_sequences + i.waiting_sequences == 0)
@@ -344,8 +371,8 @@ def test_a_sample_whose_replica_died_spans_no_drain_or_abort(rig, models, mode, 
     async def rest():
         return [piece async for piece in pieces]
 
-    begun = rig.run(first())
-    client.pause()
+    with paused_early(rig):
+        begun = rig.run(first())
     rig.actors[busy_replica(client)].kill()
     wait_until_back(client, restarts=1)
     with ThreadPoolExecutor(1) as pool:

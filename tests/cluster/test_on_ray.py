@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -39,13 +40,22 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 RESTART_SECONDS = 240
 
 
+def reserved_port():
+    """It is left in TIME_WAIT, so for a minute only a server that names it can get it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
 def two_nodes():
     """The flags and the environment for a cluster whose nodes have room for one replica each."""
     credentials = new_credentials()
     with contextlib.ExitStack() as nodes:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+        address = f"127.0.0.1:{reserved_port()}"
         command = [sys.executable, "-m", "rollout_grpc.cluster.node", "--head", address, "--cpus=1"]
         head = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | credentials)
         nodes.callback(nodes.enter_context(head).terminate)
@@ -107,7 +117,8 @@ def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(client, complet
         return {version for *_, versions in answers for version in versions}
 
     assert ask_both() == {0}
-    assert [replica.counters.generated_tokens for replica in client.info().replicas] == [8, 8]
+    # A replica that is slow to answer is shown with its earlier figures.
+    wait_until(lambda: [r.counters.generated_tokens for r in client.info().replicas] == [8, 8])
 
     client.sleep()
     client.push_weights(models[1], in_flight="recompute")
@@ -120,27 +131,30 @@ def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(client, complet
 
     @contextlib.contextmanager
     def load():
-        """Paused with tokens sent on both replicas, so that the kill surely meets some."""
-        before = [replica.counters.generated_tokens for replica in client.info().replicas]
-        prompts = [[len(results) + index, *PROMPT] for index in range(4)]
+        """Paused amid samples on both replicas, so that a kill meets some. Yields how many."""
+        prompts, done = [[len(results) + n, *PROMPT] for n in range(4)], threading.Event()
+
+        def keep_asking(prompt):
+            while not done.is_set():
+                results.append(complete(prompt, 200))
+
+        def begun():
+            client.resume()
+            client.pause(600)
+            running = [replica.running_sequences for replica in client.info().replicas]
+            return all(running) and sum(running)
+
         with ThreadPoolExecutor(4) as pool:
             client.pause(600)
-            futures = [pool.submit(complete, prompt, 200) for prompt in prompts]
-            wait_until(lambda: client.info().waiting_sequences == 4)
-
-            def begun():
-                client.resume()
-                client.pause(600)
-                now = [replica.counters.generated_tokens for replica in client.info().replicas]
-                return all(n >= b + 4 for n, b in zip(now, before, strict=True))
-
-            wait_until(begun)
-            assert all(replica.running_sequences for replica in client.info().replicas)
+            futures = [pool.submit(keep_asking, prompt) for prompt in prompts]
             try:
-                yield
+                wait_until(lambda: client.info().waiting_sequences == 4)
+                yield wait_until(begun, 60)
             finally:
+                done.set()
                 client.resume()
-            results.extend(future.result() for future in futures)
+            for future in futures:
+                future.result()
 
     with load():
         os.kill(replicas[0].process_id, signal.SIGKILL)
@@ -153,10 +167,10 @@ def test_two_nodes_serve_openai_through_sleep_updates_and_deaths(client, complet
                 os.kill(replicas[1].process_id, signal.SIGKILL)
             yield pair
 
-    with load():
+    with load() as running:
         relayed = {"in_flight": "recompute", "shared_memory": False}
         assert client.push_weights(tensors_with_a_kill(), **relayed).policy_version == 3
-    assert all(set(versions) == {2, 3} for *_, versions in results[-4:])
+    assert sum(set(versions) == {2, 3} for *_, versions in results) == running
     wait_until_back(client, restarts=2, seconds=RESTART_SECONDS)
     assert ask_both() == {3}
 

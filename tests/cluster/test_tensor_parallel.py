@@ -85,7 +85,7 @@ def test_the_ranks_run_the_tuned_kernels(server, kind):
 
 def test_routed_experts_are_those_of_the_whole_model(client, models, kind):
     client.push_weights(models[0])
-    ask = partial(client.generate, PROMPT, max_tokens=4, return_routed_experts=True)
+    ask = partial(client.generate, PROMPT, max_tokens=4, seed=0, return_routed_experts=True)
     if kind == "llama":
         with pytest.raises(InvalidRequestError, match="no mixture-of-experts"):
             ask()
@@ -157,7 +157,8 @@ def test_the_death_of_either_rank_ends_both(server, kind):
     """Last, since it ends the server."""
     (follower,) = family(server)
     with RolloutClient(server.address, timeout=60, retries=0) as client:
-        stream = client.stream(PROMPT, max_tokens=450, ignore_eos=True)
+        # It is far more than the buffers hold, so it cannot end unread.
+        stream = client.stream(PROMPT, n=32, max_tokens=450, ignore_eos=True, top_logprobs=300)
         next(stream)
         os.kill(follower.pid if kind == "llama" else server.process.pid, 9)
         with pytest.raises(RolloutError):
