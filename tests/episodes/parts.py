@@ -44,7 +44,7 @@ class Rig:
         self.client, self.http, self.policy = client, http, policy
 
     def agent(self, **options):
-        return Agent(self, self.client.open_episode(**options))
+        return Agent(self, self.client.open_episode(**{"seed": 0} | options))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`make_rollout_server`, and the helpers that go with it."""
 
+import gc
 import socket
 import threading
 
@@ -142,7 +143,9 @@ def test_a_tool_call_needs_a_template_that_writes_one(make_rollout_server, model
 
 
 def test_nothing_is_left_behind_even_with_a_call_open(folder, chat_model, caplog):
-    threads, children = set(threading.enumerate()), psutil.Process().children()
+    gc.collect()  # asyncio logs an error for each unfinished task that an earlier test has left.
+    caplog.clear()
+    threads, children = set(threading.enumerate()), set(psutil.Process().children())
     with RolloutServer(chat_model) as server, RolloutClient(server.address, retries=0) as client:
         client.push_weights(chat_model)
         stream = client.stream([1], max_tokens=4000, ignore_eos=True)
@@ -150,8 +153,8 @@ def test_nothing_is_left_behind_even_with_a_call_open(folder, chat_model, caplog
         server.close()
         with pytest.raises(RolloutError):
             list(stream)
-    wait_until(lambda: set(threading.enumerate()) <= threads, 5)
-    assert psutil.Process().children() == children
+    wait_until(lambda: set(threading.enumerate()) <= threads)
+    assert set(psutil.Process().children()) <= children
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(server.address.rpartition(":")[2])))
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]

@@ -103,7 +103,7 @@ def test_an_episode_follows_the_syncs_until_a_restart_loses_it(tmp_path, own_ser
     with PolicyServer(model, tiny_tokenizer(), tmp_path) as server:
         with pytest.raises(InvalidRequestError, match="sets adapter itself"):
             server.policy.open_episode(adapter="")
-        episode = server.policy.open_episode(max_tokens=4, ignore_eos=True)
+        episode = server.policy.open_episode(max_tokens=4, ignore_eos=True, seed=0)
         chat()
         perturb(model)
         server.sync()
