@@ -39,9 +39,11 @@ class Recording(AsyncDistillationTrainer):
         table = torch.log_softmax(logits / self.args.teacher_temperature, dim=-1)
         for position in row["completion_mask"][span].nonzero().flatten():
             ids = row["teacher_topk_ids"][span][position]
-            top = table[position - 1].topk(self.args.teacher_top_k).indices.tolist()
-            assert ids[ids >= 0].tolist() == list(dict.fromkeys([*top, int(tokens[position])]))
             scores = row["teacher_topk_logprobs"][span][position][ids >= 0]
-            torch.testing.assert_close(
-                scores, table[position - 1, ids[ids >= 0]], atol=1e-3, rtol=0
-            )
+            ids, right = ids[ids >= 0], table[position - 1]
+            top = ids[: self.args.teacher_top_k]
+            # By value, since rounding decides the order of two that are nearly equal.
+            best = right.topk(self.args.teacher_top_k).values
+            torch.testing.assert_close(right[top], best, atol=1e-4, rtol=0)
+            assert ids.tolist() == list(dict.fromkeys([*top.tolist(), int(tokens[position])]))
+            torch.testing.assert_close(scores, right[ids], atol=1e-3, rtol=0)

@@ -70,6 +70,7 @@ def test_the_manuals_agent_trains_a_lora_on_exact_tokens(run_page):
     lora = "peft_config=__import__('peft').LoraConfig(r=4, target_modules='all-linear')"
     changes = {
         "rollout_func=rollouts": f"rollout_func=rollouts, {lora}",
+        "max_tokens=8": "max_tokens=8, seed=8 * trainer.state.global_step + len(batch['logprobs'])",
         "max_steps=2": "max_steps=3, logging_steps=1, learning_rate=0.02, temperature=0.7",
     }
     output = run_page("grpo.md", 1, changes)

@@ -1,8 +1,11 @@
 """Real runs of TRL's synchronous trainer."""
 
+import itertools
 import logging
 import re
 import time
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from peft import LoraConfig
@@ -10,6 +13,7 @@ from transformers import AutoTokenizer
 
 from rollout_client import RolloutClient
 from rollout_client.testing import RolloutServer, tiny_chat_model, tool_call
+from rollout_client.training import Server, link, sampler
 from rollout_client.training.batches import grouped
 from rollout_client.trl import GRPOTrainer
 from rollout_grpc.core.control import SleepLevel
@@ -217,16 +221,32 @@ def test_stop_tokens_of_ones_own_leave_the_end_of_sequence_in_force(chat_folder,
 
 
 def test_the_timeout_limits_a_standstill_and_not_a_batch(chat_folder, tmp_path, monkeypatch):
+    """On the watchdog's clock a token takes a minute, and so does a look at the paused server."""
+
     def slowly(*arguments, step=Executor.step):
         time.sleep(0.05)
         return step(*arguments)
 
+    def look(server, wait=Server.wait):
+        info = wait(server)
+        clock.return_value = 60 * (info.counters.generated_tokens + (info.paused and next(looks)))
+        return info
+
+    def hurried(server, *arguments, target=Server.target):
+        """No batch would end in time, if its calls had this for a deadline."""
+        return replace(target(server, *arguments), timeout=0.01)
+
+    clock, looks = Mock(), itertools.count()
     monkeypatch.setattr(Executor, "step", slowly)
-    with RolloutServer(chat_folder, script=[[5] * 50], per_conversation=True) as server:
-        args = scripted_config(tmp_path, server, max_steps=2, vllm_server_timeout=2)
+    monkeypatch.setattr(Server, "wait", look)
+    monkeypatch.setattr(Server, "target", hurried)
+    monkeypatch.setattr(link, "time", Mock(monotonic=clock))
+    monkeypatch.setattr(sampler, "_POLL_SECONDS", 0.01)
+    with RolloutServer(chat_folder, script=[[5] * 20], per_conversation=True) as server:
+        args = scripted_config(tmp_path, server, max_steps=2, vllm_server_timeout=90)
         callbacks = [parts.AfterStep(1, server.client.pause)]
         trainer = GRPOTrainer(chat_folder, low_ids, args, prompts(), callbacks=callbacks)
-        with pytest.raises(DeadlineExceededError, match="paused, and has sampled no token for 2 s"):
+        with pytest.raises(DeadlineExceededError, match="paused, and has sampled no token for 90"):
             trainer.train()
     assert trainer.state.global_step == 1
 

@@ -106,6 +106,8 @@ def test_trls_distillation_worker_samples_and_scores(
         teacher_server_urls={"over_http": teacher.url},
         teacher_servers={"over_grpc": teacher.address},
         teacher_temperature=0.7,
+        # Fewer than are trained on, so that the faster teacher cannot fill every step.
+        max_concurrent_rollouts=2,
     )
     rows = prompts().add_column("teacher_id", ["over_http", "over_grpc"] * 32)
     trainer = distilling.Recording(model_folder, args, rows)

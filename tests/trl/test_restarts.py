@@ -82,16 +82,15 @@ def test_async_grpo_outlasts_a_restart(
 
 
 def test_a_server_that_stays_away_ends_the_run_with_the_reason(restartable, model_folder, tmp_path):
-    args = parts.config(
-        tmp_path,
-        rollout_server=restartable.address,
-        max_steps=50,
-        weight_sync_steps=100,
-        vllm_server_timeout=5,
-    )
-    callbacks = [AfterStep(1, restartable.kill)]
+    def kill_and_lose_patience():
+        """In the config, so short a timeout would also limit every call until now."""
+        restartable.kill()
+        trainer._link.server._timeout = 1
+
+    address, callbacks = restartable.address, [AfterStep(1, kill_and_lose_patience)]
+    args = parts.config(tmp_path, rollout_server=address, max_steps=50, weight_sync_steps=100)
     trainer = AsyncGRPOTrainer(model_folder, low_ids, args, prompts(), callbacks=callbacks)
-    with pytest.raises(UnavailableError, match=f"Gave up after 5 s.*{restartable.address}"):
+    with pytest.raises(UnavailableError, match=f"Gave up after 1 s.*{address}"):
         trainer.train()
     assert trainer.rollout_worker._process is None
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sys
 
 import pytest
@@ -15,11 +14,7 @@ from tests.trl.parts import GAP
 @pytest.fixture(scope="module")
 def ranks(model_folder, address, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = (
-        f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
-    )
+    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port 0"
     run(
         [sys.executable, *launch.split(), "tests/trl/two_ranks.py", model_folder, address, folder],
         cwd=ROOT,
