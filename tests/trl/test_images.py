@@ -1,9 +1,14 @@
 """The synchronous trainer on a dataset of images."""
 
+import asyncio
+
 import pytest
 import torch
 from datasets import Dataset
 
+from rollout_client.training.batches import Batch, Group
+from rollout_client.training.sampler import Sampler
+from rollout_client.training.server import Target
 from rollout_client.trl import GRPOTrainer
 from tests.support.vision import save_vlm, square, tiny_vlm
 from tests.trl import parts
@@ -73,3 +78,19 @@ def test_an_image_token_that_the_policy_draws_is_drawn_again(top_k, tmp_path):
     assert generated > sum(map(len, completions))
     assert not any(processor.image_token_id in ids or len(ids) > 8 for ids in completions)
     assert steps(trainer)[0][GAP] < 1e-3
+
+
+def test_what_is_drawn_again_does_not_depend_on_which_group_is_answered_first(server):
+    def sample(late):
+        class Uneven(Sampler):
+            async def sample(self, prompt, **options):
+                samples = await super().sample(prompt, **options)
+                await asyncio.sleep(0.02 * (prompt[0] == late))
+                return samples
+
+        groups = [Group([token], [], size=2) for token in (5, 6)]
+        batch = Batch(groups, {"max_tokens": 8}, banned=tuple(range(100)))
+        sampler = Uneven(Target(address=server.address, timeout=60), lambda: 0, seed=0)
+        return [completion.token_ids for completion in asyncio.run(batch.sample(sampler))]
+
+    assert sample(late=5) == sample(late=6)

@@ -1,6 +1,7 @@
 """Samples a synchronous trainer's batch, with all of its prompts in flight at once."""
 
 import asyncio
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,7 +66,7 @@ class Batch:
         return [completion for group in groups for completion in group]
 
     async def _sample_group(self, sampler: Sampler, group: Group) -> list[Completion]:
-        options = self.options | self._ban() | {"images": group.images}
+        options = self.options | self._ban() | {"images": group.images, "seed": sampler.next_seed()}
         samples = await sampler.sample(group.prompt, **options | {"n": group.size})
         return await _all([self._finish(sampler, group.prompt, s, options) for s in samples])
 
@@ -82,6 +83,8 @@ class Batch:
     ) -> Completion:
         """Resamples a banned token. The logprobs stay the model's own, as the trainer's are."""
         done, resamples = Completion(), 0
+        # The sampler's next seed would depend on the order in which the groups are answered.
+        seeds = random.Random(f"{options['seed']}/{sample.index}")
         while True:
             stray = sample.token_ids[-1] in self.banned
             kept = len(sample.token_ids) - stray
@@ -98,6 +101,7 @@ class Batch:
                 )
             limit = options["max_tokens"]
             rest = options | {"max_tokens": limit and limit - len(done.token_ids)}
+            rest["seed"] = seeds.getrandbits(64)
             (sample,) = await sampler.sample(prompt + done.token_ids, **rest)
 
 

@@ -102,10 +102,15 @@ class Sampler(RetryingClient):
         self._seeds = random.Random(f"{seed}/{version()}")
         self._vocabulary = range(0)
 
+    def next_seed(self) -> int:
+        return self._seeds.getrandbits(64)
+
     async def sample(
         self, prompt: Sequence[int], **options: Unpack[GenerateOptions]
     ) -> tuple[Sample, ...]:
-        options |= {"seed": self._seeds.getrandbits(64), "adapter": self._target.adapter or None}
+        options["adapter"] = self._target.adapter or None
+        if options.get("seed") is None:
+            options["seed"] = self.next_seed()
 
         async def call() -> tuple[Sample, ...]:
             options["min_policy_version"] = self._version()
