@@ -2,7 +2,9 @@
 
 import copy
 import os
+import sys
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -151,6 +153,14 @@ def test_it_sleeps_and_is_woken_by_weights(client, models):
 
 def test_the_ranks_listen_on_loopback_alone(server):
     assert listening_hosts([psutil.Process(server.process.pid), *family(server)]) == {"127.0.0.1"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_each_gloo_group_has_one_worker_thread(server):
+    """Two can corrupt the heap. A group also has one thread for its sockets."""
+    for process in (server.process, *family(server)):
+        names = [path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/comm")]
+        assert names.count("pt_gloo_runloop\n") == names.count("gloo_tcp_loop\n") > 0
 
 
 def test_the_death_of_either_rank_ends_both(server, kind):

@@ -100,7 +100,7 @@ def _build(
     for channel in group.steps:
         channel.send("Go.")
     options = joining.join(group.membership)
-    on_cpu = torch.distributed.get_backend() == "gloo"
+    on_cpu = torch.distributed.get_backend() == joining.CPU_BACKEND
     hooks = Hooks(
         load_options=partial(joining.load_options, size),
         store=partial(WeightStore, memory=partial(ShardedMemory, group)),

@@ -17,7 +17,9 @@ from rollout_grpc.core.errors import StartupError
 from rollout_grpc.engine.options import EngineOptions
 from rollout_grpc.model.devices import pick_device, use_device
 
+CPU_BACKEND = "single_threaded_gloo"
 _OLDEST_TRANSFORMERS = "5.27"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def join(membership: Membership) -> EngineOptions:
@@ -31,11 +33,11 @@ def join(membership: Membership) -> EngineOptions:
     use_device(torch.device(device, membership.rank))
     os.environ["LOCAL_RANK"] = str(membership.rank)  # transformers takes the device from it.
     # The ranks share a machine. Left alone, they would listen on its public address.
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+    distributed.Backend.register_backend(CPU_BACKEND, _single_threaded_gloo, devices=["cpu"])
     meeting = os.path.join(membership.folder, "store")
     distributed.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
+        "nccl" if device == "cuda" else CPU_BACKEND,
         store=distributed.FileStore(meeting, membership.size),  # type: ignore[attr-defined]
         rank=membership.rank,
         world_size=membership.size,
@@ -68,6 +70,15 @@ def load_options(size: int, config: PreTrainedConfig) -> dict[str, Any]:
         tp_size=size, tp_plan=None if layers else {}, ep_size=size if experts else 1
     )
     return {"distributed_config": plans}
+
+
+def _single_threaded_gloo(store: object, rank: int, size: int, timeout: timedelta) -> Any:
+    """torch's two worker threads write one string with no lock, which can corrupt the heap."""
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(interface=_LOOPBACK)]
+    options._threads, options._timeout = 1, timeout
+    return gloo(store, rank, size, options)
 
 
 def _device_type(membership: Membership) -> str:
