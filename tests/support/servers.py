@@ -67,7 +67,10 @@ def starting_server(model, *flags, python=None, env=None, cwd=None):
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env, cwd=cwd
             )
         try:
-            yield Server(process, Path(log.name))
+            yield (server := Server(process, Path(log.name)))
+        except Exception as error:
+            error.add_note(f"The end of the server's output:\n{server.output[-3000:]}")
+            raise
         finally:
             process.stdin.close()
             try:
