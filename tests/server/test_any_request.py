@@ -16,8 +16,7 @@ from rollout_grpc.v1.rollout_pb2_grpc import RolloutServiceStub
 from rollout_grpc.wire import generation, scoring
 from tests.support.models import VOCAB_SIZE
 from tests.support.probes import open_channel
-
-seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+from tests.support.properties import seeded
 
 
 def mostly(usual, odd):

@@ -47,6 +47,8 @@ def install(library, patch):
     patch(torch.cuda, "is_initialized", lambda: True)
     patch(torch.cuda, "empty_cache", lambda: None)
     patch(torch.cuda, "mem_get_info", lambda _=None: (1 << 30, 1 << 30))
+    with torch.device("meta"):
+        empty(0)  # Torch lists its constructors once, and must find the real one.
     patch(torch, "empty", lambda *sizes, pin_memory=False, **options: empty(*sizes, **options))
 
 

@@ -7,6 +7,7 @@ from rollout_grpc.core import limits
 from rollout_grpc.core.errors import InvalidRequestError
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire.bulk import check_bulk
+from tests.support.properties import seeded
 
 KIND = pb.GenerateRequest.DESCRIPTOR
 PADDING = pb.GenerateRequest(images=[bytes(1 << 20)]).SerializeToString()
@@ -35,7 +36,7 @@ def test_bytes_that_would_swell_are_refused_unparsed(part, copies, field):
         check_bulk(pb.GenerateRequest(**part).SerializeToString() * copies, KIND)
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@settings(seeded, max_examples=200)
 @given(st.binary(max_size=24))
 @example(b"2\x80\x80\x80\x0b")  # A field that claims 23 MB, and has none.
 def test_only_bytes_that_are_no_message_are_called_so(tail):

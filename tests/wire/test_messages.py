@@ -21,6 +21,7 @@ from rollout_grpc.core.scoring import ScoreRequest
 from rollout_grpc.v1 import rollout_pb2 as pb
 from rollout_grpc.wire import generation, scoring
 from rollout_grpc.wire.dtypes import dtype_from_message
+from tests.support.properties import seeded
 
 CHAT = {
     "messages": (
@@ -158,7 +159,7 @@ def test_an_unknown_dtype_is_refused(number):
         dtype_from_message(number)
 
 
-@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@settings(seeded, max_examples=25)
 @given(
     widths=st.lists(st.sampled_from([0, 1, 9_000, 40_000]), max_size=6),
     characters=st.sampled_from([0, 5, 32_768, 70_000]),
